@@ -1,0 +1,3 @@
+# @package _global_
+generation:
+  generator: beam

@@ -1,0 +1,5 @@
+"""The folder that `--user-dir` points to."""
+
+import fairseq_plugin
+
+fairseq_plugin.enable()
