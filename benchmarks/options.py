@@ -1,0 +1,55 @@
+"""The benchmark's command line."""
+
+import argparse
+from pathlib import Path
+
+from benchmarks.models import DEFAULT_SHARED
+from benchmarks.systems import SYSTEMS
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text} is not positive")
+    return int(text)
+
+
+def parse_arguments(description: str | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.run",
+        description=description,
+        formatter_class=argparse.ArgumentDefaultsHelpFormatter,
+    )
+    add = parser.add_argument_group("model").add_argument
+    add("--data", type=Path, help="your own binarised data folder, with --path")
+    add("--path", help="your own checkpoint, or a:b:c for an ensemble, whose first also runs alone")
+    add("--shape", choices=["small", "base", "big"], help="of the reference model; base if unset")
+    add("--shared", type=Path, default=DEFAULT_SHARED, help="the reference model's folder")
+
+    add = parser.add_argument_group("cases").add_argument
+    add("--subset", default="test", help="the split to sample")
+    add("--sentences", type=positive, help="in every row; if unset, two batches or more")
+    add("--batch-sizes", type=positive, nargs="+", default=[1, 32, 128], help="in sentences")
+    add("--systems", nargs="+", choices=SYSTEMS, default=list(SYSTEMS), help="ratios need stock")
+    kinds = ["single", "ensemble"]
+    add("--models", nargs="+", choices=kinds, default=kinds, help="one model, an ensemble, or both")
+    add("--repeats", type=positive, default=1, help="the systems take turns; rows give the median")
+
+    add = parser.add_argument_group("settings").add_argument
+    add("--device", choices=["auto", "cpu", "cuda"], default="auto", help="auto prefers a GPU")
+    add("--threads", type=positive, help="for every system; torch's default if unset")
+    add("--fp16", action="store_true", help="decode in half precision")
+    add("--beam", type=positive, default=5, help="as in fairseq")
+    add("--lenpen", type=float, default=1.0, help="as in fairseq")
+    add("--max-len-b", type=positive, default=200, help="as in fairseq")
+    subwords = ["subword_nmt", "sentencepiece", "none"]
+    add("--post-process", choices=subwords, default="subword_nmt", help="as in fairseq")
+    add("--plugin-flags", default="", help="for the plugin only: --plugin-flags='--engine generic'")
+
+    args = parser.parse_args()
+    if (args.data is None) != (args.path is None):
+        parser.error("--data and --path go together")
+    if args.path and args.shape:
+        parser.error("--shape is for the reference model, and --path names another")
+    if not args.path:
+        args.shape = args.shape or "base"
+    return args
