@@ -1,7 +1,14 @@
-"""Faster decoding for fairseq.
+"""Faster decoding for fairseq. docs/api.md lists what is public.
 
 Every Python process in the environment imports this file at start-up, so it imports nothing.
 """
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from fairseq_plugin.errors import UnsupportedError, UsageError
+    from fairseq_plugin.generators.registry import GeneratorRequest, register_generator
+
+__all__ = ["GeneratorRequest", "UnsupportedError", "UsageError", "enable", "register_generator"]
 
 
 def enable() -> None:
@@ -13,3 +20,15 @@ def enable() -> None:
     from fairseq_plugin import host
 
     host.install()
+
+
+def __getattr__(name: str) -> object:
+    if name in ("UnsupportedError", "UsageError"):
+        from fairseq_plugin import errors
+
+        return getattr(errors, name)
+    if name in ("GeneratorRequest", "register_generator"):
+        from fairseq_plugin import generators
+
+        return getattr(generators.registry, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

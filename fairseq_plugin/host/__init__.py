@@ -1,2 +1,13 @@
+"""The edge between fairseq and the plugin: flags, tasks and commands."""
+
+import functools
+
+
+@functools.cache
 def install() -> None:
-    pass
+    from fairseq_plugin.host import commands, dictionaries, flags, tasks
+
+    commands.install()
+    dictionaries.install()
+    flags.install()
+    tasks.install()

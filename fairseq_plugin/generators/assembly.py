@@ -1,0 +1,159 @@
+"""Puts a search together from models and settings, and runs batches through it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from fairseq_plugin import kernels
+from fairseq_plugin.generators.cache import ModelCache
+from fairseq_plugin.kernels import in_pytorch
+from fairseq_plugin.scorers.generic import GenericScorer
+from fairseq_plugin.scorers.mixture import Mixture
+from fairseq_plugin.scorers.transformer import TransformerScorer
+from fairseq_plugin.search import rules
+from fairseq_plugin.search.endings import FirstToFinish
+from fairseq_plugin.search.runners import EagerRunner, GraphRunner, Runner, bucket_size
+from fairseq_plugin.search.selectors import TopK
+from fairseq_plugin.search.state import SPARE_POSITIONS, Batch, Capacity
+from fairseq_plugin.search.step import Outcome, Scorer, Search
+
+# More hypotheses at once than this make a CPU no faster, and only take memory.
+MOST_ROWS_ON_CPU = 640
+# Lengths are rounded up to this, so that the next batch usually fits the same buffers and graphs.
+LENGTH_GRAIN = 64
+
+
+@dataclass(frozen=True)
+class Settings:
+    """All that shapes a search, apart from its models and its sizes."""
+
+    vocabulary: int
+    pad: int
+    unk: int
+    eos: int
+    beam_size: int
+    min_length: int
+    length_penalty: float
+    unk_penalty: float
+    temperature: float
+    no_repeat_ngram_size: int
+    member_weights: tuple[float, ...]
+    sums_probabilities: bool
+    lm_weight: float  # if it is not 0, the last member is the language model
+    wants_attention: bool
+    wants_graph: bool
+
+
+class Member(NamedTuple):
+    model: Any
+    cache: ModelCache | None  # None on the generic engine
+
+
+def decode(
+    members: Sequence[Member], settings: Settings, batch: Batch, device: torch.device
+) -> list[Outcome]:
+    caches = [member.cache for member in members if member.cache]
+    if len(caches) < len(members):
+        # Not kept, since a generic scorer would keep its model alive.
+        capacity = _capacity(batch, settings, device)
+        return EagerRunner(build_search(members, settings, capacity)).run(batch)
+
+    home, key = caches[0], (settings, [cache.weights for cache in caches])
+    # Inference mode speeds up small operations. A graph has none, and would leave torch's random
+    # state unusable outside the mode.
+    with home.lock, torch.inference_mode(device.type == "cpu"), torch.no_grad():
+        if not (
+            home.runner and home.runner_key == key and home.runner.search.capacity.holds(batch)
+        ):
+            home.runner = None  # free the old buffers first
+            search = build_search(members, settings, _capacity(batch, settings, device))
+            home.runner, home.runner_key = _runner(search, settings), key
+        return home.runner.run(batch)
+
+
+def most_sentences(
+    members: Sequence[Member], settings: Settings, limit: int, device: torch.device
+) -> int:
+    """How many sentences to decode at once. No result depends on it."""
+    if device.type != "cuda":
+        return max(1, MOST_ROWS_ON_CPU // settings.beam_size)
+    # A GPU commits the whole cache at once. It may have a quarter of the card.
+    per_cell = sum(member.cache.weights.bytes_per_cell for member in members if member.cache)
+    per_sentence = per_cell * settings.beam_size * _rounded(limit + SPARE_POSITIONS)
+    budget = torch.cuda.get_device_properties(device).total_memory // 4
+    fitting = max(1, budget // max(1, per_sentence))
+    return 1 << (fitting.bit_length() - 1)  # a bucket size, so rounding up adds nothing
+
+
+def build_search(members: Sequence[Member], settings: Settings, capacity: Capacity) -> Search:
+    return Search(
+        capacity,
+        _scorer(members, settings, capacity),
+        build_rules(settings, capacity),
+        TopK(2 * settings.beam_size),
+        FirstToFinish(capacity, settings.eos, settings.length_penalty),
+    )
+
+
+def build_rules(settings: Settings, capacity: Capacity) -> list[rules.Rule]:
+    """In fairseq's order: a forced token pays its penalty, and the limit overrides the prefix."""
+    chosen = [
+        rules.PenaliseToken(settings.pad, torch.inf),
+        settings.unk_penalty and rules.PenaliseToken(settings.unk, settings.unk_penalty),
+        rules.ForcePrefix(capacity, settings.pad),
+        rules.ForceEndAtLimit(capacity, settings.eos),
+        rules.BanEarlyEnd(settings.eos, settings.min_length),
+        settings.no_repeat_ngram_size
+        and rules.BanRepeatedNgrams(settings.no_repeat_ngram_size, settings.pad),
+    ]
+    return [rule for rule in chosen if isinstance(rule, rules.Rule)]
+
+
+def _scorer(members: Sequence[Member], settings: Settings, capacity: Capacity) -> Scorer:
+    def member_scorer(index: int, temperature: float, wants_attention: bool) -> Scorer:
+        model, cache = members[index]
+        if cache is None:
+            return GenericScorer(model, index, capacity, temperature, wants_attention)
+        chosen = kernels.for_device(capacity.device)
+        return TransformerScorer(
+            cache.weights, index, capacity, chosen, temperature, wants_attention
+        )
+
+    weights = settings.member_weights
+    scorers = [
+        member_scorer(index, settings.temperature, settings.wants_attention)
+        for index in range(len(weights))
+    ]
+    scorer = scorers[0]
+    if len(scorers) > 1:
+        scorer = Mixture(
+            scorers, weights, settings.sums_probabilities, settings.vocabulary, capacity
+        )
+    if settings.lm_weight:
+        scorers = [scorer, member_scorer(len(weights), temperature=1, wants_attention=False)]
+        scorer = Mixture(scorers, (1, settings.lm_weight), False, settings.vocabulary, capacity)
+    return scorer
+
+
+def _runner(search: Search, settings: Settings) -> Runner:
+    # PyTorch's kernels would read the cache's whole capacity at every step of a graph.
+    if settings.wants_graph and kernels.for_device(search.capacity.device) is not in_pytorch:
+        return GraphRunner(search)
+    return EagerRunner(search)
+
+
+def _capacity(batch: Batch, settings: Settings, device: torch.device) -> Capacity:
+    return Capacity(
+        slots=bucket_size(len(batch)),
+        beam_size=settings.beam_size,
+        positions=_rounded(max(batch.limits) + SPARE_POSITIONS),
+        source_width=_rounded(batch.source_width),
+        prefix_width=_rounded(batch.prefix.size(1)),
+        device=device,
+    )
+
+
+def _rounded(length: int) -> int:
+    return -(-length // LENGTH_GRAIN) * LENGTH_GRAIN

@@ -1,0 +1,21 @@
+"""`--engine`: which models take the fast step, and which their own `forward`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from fairseq_plugin.errors import UsageError
+from fairseq_plugin.notices import notice
+from fairseq_plugin.scorers.admission import obstacle
+
+
+def choose_fast(models: Sequence[tuple[str, Any]], engine: str) -> list[bool]:
+    """For each named model, whether it runs on the fast engine."""
+    if engine == "generic":
+        return [False] * len(models)
+    reasons = [obstacle(model) for _, model in models]
+    for (name, _), reason in zip(models, reasons, strict=True):
+        if reason and engine == "fast":
+            raise UsageError(f"--engine fast cannot run {name}: {reason}")
+        if reason:
+            notice(f"{name} runs on the generic engine: {reason}")
+    return [reason is None for reason in reasons]

@@ -1,0 +1,94 @@
+"""The plugin's options. Each field is both a `--flag` and a `generation.` key in Hydra."""
+
+import dataclasses
+import math
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from fairseq.dataclass.configs import GenerationConfig
+
+from fairseq_plugin.errors import UsageError
+
+
+def _choice(text: str, *choices: str) -> Any:
+    # Checked in `check`, where the hub's arguments pass too, and argparse's usage page does not.
+    text = f"{text}: {', '.join(choices)} (default: {choices[0]})"
+    return field(default=choices[0], metadata={"help": text, "choices": choices})
+
+
+@dataclass
+class GenerationOptions(GenerationConfig):
+    generator: str = field(
+        default="auto",
+        metadata={"help": "the decoder: auto, beam, stock or a registered name (default: auto)"},
+    )
+    engine: str = _choice("what computes the models' steps", "auto", "fast", "generic")
+    ensemble_mode: str = _choice("what an ensemble averages", "probs", "logprobs")
+    ensemble_weights: Any = field(
+        default=None,
+        metadata={"help": "one number for each model in --path, such as 2,1 (default: equal)"},
+    )
+    no_cuda_graph: bool = field(
+        default=False, metadata={"help": "on a GPU, launch each step instead of replaying a graph"}
+    )
+
+    @classmethod
+    def read(cls, arguments: Any) -> "GenerationOptions":
+        """From a config or a namespace. The hub's and --eval-bleu's lack some of the fields."""
+        names = (each.name for each in dataclasses.fields(cls))
+        given = {name: getattr(arguments, name, None) for name in names}
+        options = cls(**{name: value for name, value in given.items() if value is not None})
+        options.check()
+        return options
+
+    def changed(self, *names: str) -> list[str]:
+        """The flags, among these fields, that are not at their defaults."""
+        fields = self.__dataclass_fields__
+        return [flag(name) for name in names if getattr(self, name) != fields[name].default]
+
+    def check(self) -> None:
+        for each in dataclasses.fields(self):
+            value, choices = getattr(self, each.name), each.metadata.get("choices")
+            if choices and value not in choices:
+                raise UsageError(f"{flag(each.name)} {value} is not one of {', '.join(choices)}")
+            if isinstance(value, float) and math.isnan(value):
+                raise UsageError(f"{flag(each.name)} must be a number")
+        for name in ("beam", "nbest", "temperature"):
+            if getattr(self, name) <= 0:
+                raise UsageError(f"{flag(name)} must be greater than 0")
+        for name in ("max_len_a", "min_len", "prefix_size", "no_repeat_ngram_size"):
+            if getattr(self, name) < 0:
+                raise UsageError(f"{flag(name)} cannot be negative")
+        for name in ("max_len_a", "lenpen", "lm_weight", "temperature"):
+            if math.isinf(getattr(self, name)):
+                raise UsageError(f"{flag(name)} must be finite")
+        searches = self.changed(
+            "sampling", "diverse_beam_groups", "diversity_rate", "match_source_len", "constraints"
+        )
+        if len(searches) > 1:
+            raise UsageError(f"{' and '.join(searches)} are different searches: choose one")
+        if not self.sampling and (flags := self.changed("sampling_topk", "sampling_topp")):
+            raise UsageError(f"{flags[0]} needs --sampling")
+
+    def member_weights(self, members: int) -> tuple[float, ...]:
+        """`--ensemble-weights`, scaled to sum to one."""
+        given = self.ensemble_weights
+        if given is None:
+            return (1 / members,) * members
+        try:
+            parts = re.split(r"[,:\s]+", given.strip("[]() ")) if isinstance(given, str) else given
+            weights = [float(part) for part in parts]
+        except (TypeError, ValueError):
+            raise UsageError(f"--ensemble-weights {given} is not a list of numbers") from None
+        if len(weights) != members:
+            raise UsageError(
+                f"--ensemble-weights has {len(weights)} number(s) for {members} model(s)"
+            )
+        if not (min(weights) >= 0 and 0 < sum(weights) < math.inf):
+            raise UsageError("--ensemble-weights must be finite, not negative, and not all zero")
+        return tuple(weight / sum(weights) for weight in weights)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

@@ -1,0 +1,66 @@
+"""The generators that `--generator` can name, and how `auto` chooses."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fairseq_plugin.errors import UnsupportedError, UsageError
+from fairseq_plugin.generators.options import GenerationOptions
+from fairseq_plugin.notices import notice
+
+
+@dataclass(frozen=True)
+class GeneratorRequest:
+    task: Any
+    models: Sequence[Any]
+    options: GenerationOptions
+    build_stock: Callable[[], Any]  # the generator that the task would have used
+
+
+Factory = Callable[[GeneratorRequest], Any]
+
+_factories: dict[str, Factory] = {}
+_automatic: list[str] = []
+
+
+def register_generator(name: str, *, auto: bool = False) -> Callable[[Factory], Factory]:
+    """Offer `factory(request)` as `--generator NAME`.
+
+    With `auto`, `--generator auto` tries it before those registered earlier, and moves on if it
+    raises `UnsupportedError`.
+    """
+
+    def register(factory: Factory) -> Factory:
+        if name == "auto" or name in _factories:
+            raise ValueError(f"there is a generator called {name} already")
+        _factories[name] = factory
+        if auto:
+            _automatic.insert(0, name)
+        return factory
+
+    return register
+
+
+def check_name(name: str) -> None:
+    if name != "auto" and name not in _factories:
+        raise UsageError(f"--generator {name} is not one of {', '.join(['auto', *_factories])}")
+
+
+def build(request: GeneratorRequest) -> Any:
+    name = request.options.generator
+    check_name(name)
+    if name != "auto":
+        return _factories[name](request)
+    refusals = []
+    for name in _automatic:
+        try:
+            return _factories[name](request)
+        except UnsupportedError as refusal:
+            refusals.append(str(refusal))
+    reason = refusals[-1]  # the beam search's, which is the generator of last resort
+    try:
+        generator = _factories["stock"](request)
+    except UnsupportedError as refusal:
+        raise UsageError(f"{reason}, and {refusal}") from None
+    notice(f"using fairseq's own generator: {reason}")
+    return generator

@@ -1,0 +1,54 @@
+"""Reading fairseq's `net_input`, whose keys depend on the task."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fairseq_plugin.errors import UsageError
+
+NetInput = dict[str, Any]
+
+
+def source(net_input: NetInput) -> Tensor:
+    for key in ("src_tokens", "source", "features"):
+        if key in net_input:
+            return net_input[key]
+    raise UsageError(f"the task's batches have no src_tokens or source, only {list(net_input)}")
+
+
+def source_lengths(net_input: NetInput, pad: int) -> list[int]:
+    """The width that each sentence would have in a batch of its own."""
+    values = source(net_input)
+    if values.dim() == 2 and not values.is_floating_point():
+        return values.ne(pad).sum(1).tolist()
+    if net_input.get("src_lengths") is not None:
+        return net_input["src_lengths"].tolist()
+    if net_input.get("padding_mask") is not None:
+        return net_input["padding_mask"].logical_not().sum(1).tolist()
+    return [values.size(1)] * len(values)
+
+
+def can_split(net_input: NetInput) -> bool:
+    """Whether everything in it is plainly one row a sentence."""
+    sentences = (len(source(net_input)),)
+    return all(
+        value is None or (isinstance(value, Tensor) and value.shape[:1] == sentences)
+        for value in net_input.values()
+    )
+
+
+def select(net_input: NetInput, sentences: slice) -> NetInput:
+    return {key: None if value is None else value[sentences] for key, value in net_input.items()}
+
+
+def encode(model: Any, net_input: NetInput) -> Any:
+    """The encoder's output, or None for a language model."""
+    if not hasattr(model, "encoder"):
+        return None
+    dtype = next(model.parameters()).dtype
+
+    def cast(value: Any) -> Any:  # audio arrives in fp32, whatever the model's precision
+        return value.to(dtype) if torch.is_tensor(value) and value.is_floating_point() else value
+
+    return model.encoder.forward_torchscript({key: cast(net_input[key]) for key in net_input})

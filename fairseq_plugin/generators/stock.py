@@ -1,0 +1,43 @@
+"""`--generator stock`: the task's own generator, with no flag left silently unused."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fairseq_plugin.errors import UnsupportedError
+from fairseq_plugin.generators.registry import GeneratorRequest, register_generator
+from fairseq_plugin.search.rules import repeating_tokens
+
+
+@register_generator("stock")
+def build_stock(request: GeneratorRequest) -> Any:
+    ours = request.options.changed("engine", "ensemble_mode", "ensemble_weights")
+    if ours:
+        raise UnsupportedError(f"fairseq's own generator has no {ours[0]}")
+    generator = request.build_stock()
+    if getattr(generator, "repeat_ngram_blocker", None) is not None:
+        size = generator.repeat_ngram_blocker.no_repeat_ngram_size
+        generator.repeat_ngram_blocker = NgramBlocker(size, generator.pad)
+    return generator
+
+
+class NgramBlocker(nn.Module):
+    """Stands in for fairseq's, which blocks nothing without a CUDA extension."""
+
+    def __init__(self, size: int, pad: int):
+        super().__init__()
+        self.no_repeat_ngram_size = size
+        self.pad = pad
+
+    def forward(
+        self, tokens: Tensor, log_probs: Tensor, sentences: int, beam_size: int, step: int
+    ) -> Tensor:
+        if step < self.no_repeat_ngram_size:
+            return log_probs
+        output = tokens[:, None, 1 : step + 1]
+        lengths = tokens.new_full((len(tokens),), step)
+        banned = repeating_tokens(output, lengths, self.no_repeat_ngram_size, self.pad)
+        blocked = log_probs.scatter(1, banned.squeeze(1), -torch.inf)
+        # A row is left with nothing when its one token was forced, and forcing comes first.
+        return torch.where(blocked.isneginf().all(1, keepdim=True), log_probs, blocked)

@@ -1,0 +1,78 @@
+"""Puts our options in place of fairseq's, and says when a flag will have no effect."""
+
+from typing import Any
+
+from fairseq import options as parsers
+from fairseq.dataclass.configs import FairseqConfig
+from fairseq.dataclass.initialize import hydra_init
+from fairseq.iterative_refinement_generator import IterativeRefinementGenerator
+from fairseq.sequence_generator import SequenceGenerator
+from fairseq.sequence_scorer import SequenceScorer
+
+from fairseq_plugin.generators.options import GenerationOptions
+from fairseq_plugin.notices import warn
+
+SEARCH = (
+    "beam",
+    "constraints",
+    "diverse_beam_groups",
+    "diversity_rate",
+    "lenpen",
+    "lm_path",
+    "match_source_len",
+    "max_len_a",
+    "max_len_b",
+    "min_len",
+    "no_repeat_ngram_size",
+    "prefix_size",
+    "sampling",
+    "temperature",
+    "unkpen",
+    "unnormalized",
+)
+REFINEMENT = (
+    "decoding_format",
+    "iter_decode_eos_penalty",
+    "iter_decode_force_max_iter",
+    "iter_decode_max_iter",
+    "iter_decode_with_beam",
+    "iter_decode_with_external_reranker",
+    "retain_iter_history",
+)
+UNUSED_BY = {
+    SequenceGenerator: ("in a beam search", REFINEMENT),
+    IterativeRefinementGenerator: ("in iterative refinement", (*SEARCH, "score_reference")),
+    SequenceScorer: ("with --score-reference", SEARCH + REFINEMENT),
+}
+NEEDS = {
+    "lm_path": "lm_weight",
+    "lm_weight": "lm_path",
+    "diverse_beam_strength": "diverse_beam_groups",
+    "retain_dropout_modules": "retain_dropout",
+}
+
+
+def install() -> None:
+    parsers.GenerationConfig = GenerationOptions
+    field = FairseqConfig.__dataclass_fields__["generation"]
+    field.type = FairseqConfig.__annotations__["generation"] = GenerationOptions
+    field.default = FairseqConfig.generation = GenerationOptions()
+    hydra_init()
+
+
+def warn_of_unused(options: GenerationOptions, generator: Any) -> None:
+    for kind, (where, names) in UNUSED_BY.items():
+        if isinstance(generator, kind) and (unused := options.changed(*names)):
+            warn(f"{', '.join(unused)}: no effect {where}")
+    for name, needed in NEEDS.items():
+        if (unused := options.changed(name)) and not options.changed(needed):
+            warn(f"{unused[0]}: no effect without --{needed.replace('_', '-')}")
+    if isinstance(generator, SequenceGenerator):
+        if options.nbest > generator.beam_size:
+            warn(
+                f"--nbest {options.nbest}: a beam of {generator.beam_size} gives no more than that"
+            )
+        if options.unnormalized and options.changed("lenpen"):
+            warn("--lenpen: no effect with --unnormalized")
+        if options.eos_token and generator.tgt_dict[generator.eos] != options.eos_token:
+            warn("--eos-token: no effect on this task")

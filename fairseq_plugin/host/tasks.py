@@ -1,0 +1,50 @@
+"""Makes every task build its generator through our registry.
+
+Several tasks override `build_generator` without calling their base class, so each task object
+gets a wrapper around whichever method it has.
+"""
+
+import functools
+from typing import Any
+
+from fairseq import tasks
+from fairseq.sequence_generator import SequenceGenerator
+
+from fairseq_plugin.generators import registry
+from fairseq_plugin.generators.options import GenerationOptions
+from fairseq_plugin.host import checkpoints, flags
+
+
+def install() -> None:
+    setup_task = tasks.setup_task
+
+    @functools.wraps(setup_task)
+    def setup_task_with_registry(*args: Any, **kwargs: Any) -> Any:
+        task = setup_task(*args, **kwargs)
+        # A partial, unlike a closure, follows the task through copying and pickling.
+        task.build_generator = functools.partial(build_generator, task)
+        return task
+
+    tasks.setup_task = setup_task_with_registry
+
+
+def build_generator(task: Any, models: Any, args: Any, *more: Any, **kwargs: Any) -> Any:
+    options = GenerationOptions.read(args)
+    # The hub passes this to every task, and most of those that override the method reject it.
+    if kwargs.get("prefix_allowed_tokens_fn", True) is None:
+        del kwargs["prefix_allowed_tokens_fn"]
+
+    @functools.cache
+    def build_stock() -> Any:
+        stock = type(task).build_generator(task, models, args, *more, **kwargs)
+        # Only fairseq-generate passes a language model on, and some tasks drop even that.
+        if options.lm_path and isinstance(stock, SequenceGenerator) and stock.lm_model is None:
+            lm = (kwargs.get("extra_gen_cls_kwargs") or {}).get("lm_model")
+            lm = lm or checkpoints.language_model(options.lm_path, task)
+            stock.lm_model = lm.to(next(models[0].parameters())).eval()
+            stock.lm_weight = options.lm_weight
+        return stock
+
+    generator = registry.build(registry.GeneratorRequest(task, models, options, build_stock))
+    flags.warn_of_unused(options, generator)
+    return generator

@@ -1,0 +1,131 @@
+"""What both commands start with: a task, its models and a generator, ready to take batches."""
+
+import ast
+import contextlib
+import copy
+import logging
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from fairseq import tasks, utils
+
+from fairseq_plugin.errors import UsageError
+from fairseq_plugin.generators import registry
+from fairseq_plugin.generators.beam import BeamGenerator
+from fairseq_plugin.generators.options import GenerationOptions
+from fairseq_plugin.host import checkpoints
+
+
+class Translator:
+    def __init__(self, cfg: Any, logger: logging.Logger):
+        self.options = options = GenerationOptions.read(cfg.generation)
+        _check_flags(cfg, options)
+        overrides = _model_overrides(cfg.common_eval.model_overrides)
+        logger.info(cfg)
+        if cfg.common.seed is not None and not options.no_seed_provided:
+            np.random.seed(cfg.common.seed)
+            utils.set_torch_seed(cfg.common.seed)
+        self.uses_cuda = torch.cuda.is_available() and not cfg.common.cpu
+        self.seconds = 0.0  # of all model work
+
+        with one_line("cannot set up the task"):
+            self.task = tasks.setup_task(cfg.task)
+        logger.info("loading model(s) from %s", cfg.common_eval.path)
+        self.models, self.saved_cfg = checkpoints.load_models(cfg, self.task, overrides)
+        lm = options.lm_path and checkpoints.load_language_model(
+            options.lm_path, self.task, overrides
+        )
+        for model in filter(None, [*self.models, lm]):
+            self._prepare(model, cfg)
+        self.max_positions = utils.resolve_max_positions(
+            self.task.max_positions(), *(model.max_positions() for model in self.models)
+        )
+        self.cfg, self.lm = cfg, lm or None
+
+    def build_generator(self) -> Any:
+        """Apart from the constructor, since a task may need its data loaded first."""
+        options = self.options
+        self.generator = self.task.build_generator(
+            self.models,
+            self.cfg.generation,
+            **self._fusion_arguments(),
+        )
+        if isinstance(self.generator, BeamGenerator):
+            if any(hasattr(model, "initialize_output_tokens") for model in self.models):
+                raise UsageError("a non-autoregressive checkpoint needs --task translation_lev")
+            self.generator.wants_attention = _needs_attention(options)
+            # Someone else's task may run the models itself.
+            if type(self.task).inference_step.__module__.startswith("fairseq.tasks."):
+                with self._timed():
+                    self.generator.own_models()
+        return self.generator
+
+    def translate(self, sample: dict[str, Any], prefix: torch.Tensor | None) -> list[list[Any]]:
+        with self._timed():
+            if self.uses_cuda:
+                sample, prefix = utils.move_to_cuda((sample, prefix))
+            return self.task.inference_step(
+                self.generator,
+                self.models,
+                sample,
+                prefix_tokens=prefix,
+                constraints=sample.get("constraints"),
+            )
+
+    def _fusion_arguments(self) -> dict[str, Any]:
+        if self.lm is None:
+            return {}
+        return {"extra_gen_cls_kwargs": {"lm_model": self.lm, "lm_weight": self.options.lm_weight}}
+
+    def _prepare(self, model: Any, cfg: Any) -> None:
+        if cfg.common.fp16 or cfg.common.bf16:
+            model.to(torch.float16 if cfg.common.fp16 else torch.bfloat16)
+        if self.uses_cuda and not cfg.distributed_training.pipeline_model_parallel:
+            model.cuda()
+        if self.options.replace_unk is not None:
+            # Some decoders report their attention only for this flag.
+            cfg = copy.deepcopy(cfg)
+            cfg.generation.print_alignment = "hard"
+        model.prepare_for_inference_(cfg)
+
+    @contextlib.contextmanager
+    def _timed(self) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        if self.uses_cuda:
+            torch.cuda.synchronize()
+        self.seconds += time.perf_counter() - start
+
+
+@contextlib.contextmanager
+def one_line(context: str) -> Iterator[None]:
+    """For steps where fairseq reports bad input as a bare Exception or a failed assertion."""
+    try:
+        yield
+    except UsageError:
+        raise
+    except Exception as error:
+        raise UsageError(f"{context}: {str(error) or repr(error)}") from error
+
+
+def _needs_attention(options: GenerationOptions) -> bool:
+    return bool(options.print_alignment) or options.replace_unk is not None
+
+
+def _check_flags(cfg: Any, options: GenerationOptions) -> None:
+    registry.check_name(options.generator)
+    if cfg.common_eval.path is None:
+        raise UsageError("--path is required: it names the checkpoint")
+    options.member_weights(len(utils.split_paths(cfg.common_eval.path)))
+    if options.sampling and options.nbest != options.beam:
+        raise UsageError("--sampling needs --nbest to equal --beam")
+    if cfg.dataset.batch_size is not None and cfg.dataset.batch_size < 1:
+        raise UsageError("--batch-size must be greater than 0")
+
+
+def _model_overrides(text: str) -> dict[str, Any]:
+    with one_line(f"--model-overrides {text} is not a Python dictionary"):
+        return dict(ast.literal_eval(text))

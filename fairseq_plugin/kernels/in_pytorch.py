@@ -1,0 +1,121 @@
+"""The operations in PyTorch: tuned for fp32 on a CPU, and right everywhere."""
+
+import warnings
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fairseq_plugin.kernels import Norm
+
+# torch says once that its sparse layout is in beta. Spend that here, not in the user's log.
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore")
+    torch.zeros(1, 1).to_sparse_csr()
+
+
+class GatherPlan(NamedTuple):
+    cells: Tensor  # [B, K, T]
+    hidden: Tensor  # [B, 1, 1, T]
+    heads: int
+
+
+class SparsePlan(NamedTuple):
+    pattern: Tensor  # CSR [B * K * H, memory rows * 2H]: 0 at a visible key, -inf at a hidden one
+    starts: Tensor  # the pattern's row offsets
+    keys: Tensor  # the pattern's columns
+    heads: int
+
+
+def _is_tuned(tensor: Tensor) -> bool:
+    return tensor.is_cpu and tensor.dtype == torch.float32
+
+
+def _hidden(cells: Tensor, lengths: Tensor) -> Tensor:
+    return torch.arange(cells.size(-1), device=cells.device) >= lengths.view(-1, 1, 1, 1)
+
+
+def plan_attention(
+    cells: Tensor, lengths: Tensor, heads: int, memory: Tensor
+) -> GatherPlan | SparsePlan:
+    hidden = _hidden(cells, lengths)
+    if not _is_tuned(memory):
+        return GatherPlan(cells, hidden, heads)
+    # [B, K, T] -> [B, K, H, T] rows of the memory, seen as one head's key or value a row
+    keys = torch.add(torch.arange(heads).unsqueeze(1), cells.unsqueeze(2), alpha=2 * heads)
+    bias = torch.where(hidden, -torch.inf, 0.0).expand_as(keys).reshape(-1)
+    keys = keys.reshape(-1)
+    starts = torch.arange(0, keys.numel() + 1, cells.size(2))
+    size = (starts.numel() - 1, memory.size(0) * 2 * heads)
+    pattern = torch.sparse_csr_tensor(starts, keys, bias, size, check_invariants=False)
+    return SparsePlan(pattern, starts, keys, heads)
+
+
+def attend(queries: Tensor, memory: Tensor, plan: GatherPlan | SparsePlan) -> Tensor:
+    if isinstance(plan, SparsePlan):
+        return _attend_in_place(queries, memory, plan)
+    # [B, K, T, 2D] -> twice [B * K, H, T, D / H]
+    keys, values = _split_heads(memory[plan.cells.flatten(0, 1)], plan.heads)
+    hidden = plan.hidden.expand(-1, plan.cells.size(1), -1, -1).reshape(len(keys), 1, 1, -1)
+    weights = _weights(queries.unsqueeze(1), keys, hidden).to(memory.dtype)
+    # A hidden row may hold an earlier batch's NaN, and 0 * NaN is NaN.
+    return (weights @ values.masked_fill(hidden.mT, 0)).view(queries.shape)
+
+
+def mean_attention(
+    queries: Tensor, memory: Tensor, rows: Tensor, lengths: Tensor, heads: int
+) -> Tensor:
+    """`[B, K, S]` weights in fp32, averaged over heads, where a sentence's beam shares its rows."""
+    keys, _ = _split_heads(memory[rows], heads)
+    queries = queries.view(len(rows), -1, queries.size(1))
+    return _weights(queries, keys, _hidden(rows, lengths)).mean(1)
+
+
+def _split_heads(entries: Tensor, heads: int) -> tuple[Tensor, ...]:
+    # [N, T, 2D] -> twice [N, H, T, D / H]
+    return entries.unflatten(2, (2, heads, -1)).permute(2, 0, 3, 1, 4).unbind()
+
+
+def _weights(queries: Tensor, keys: Tensor, hidden: Tensor) -> Tensor:
+    # [N, Q, D] -> [N, H, Q, D / H]
+    queries = (queries * keys.size(3) ** -0.5).unflatten(2, (keys.size(1), -1)).transpose(1, 2)
+    return (queries @ keys.mT).masked_fill_(hidden, -torch.inf).softmax(3, dtype=torch.float32)
+
+
+def _attend_in_place(queries: Tensor, memory: Tensor, plan: SparsePlan) -> Tensor:
+    """Two sparse products read the keys and values where they lie, and only those in the plan."""
+    head_width = queries.size(1) // plan.heads
+    table = memory.view(-1, head_width)
+    by_head = queries.reshape(-1, head_width)
+    scores = torch.sparse.sampled_addmm(plan.pattern, by_head, table.t(), alpha=head_width**-0.5)
+    weights = scores.values().view(by_head.size(0), -1).softmax(1)
+    values = table[plan.heads :]  # each value lies H rows after its key
+    mixed, *_ = torch.embedding_bag(
+        values,
+        plan.keys,
+        plan.starts,
+        per_sample_weights=weights.view(-1),
+        include_last_offset=True,
+        scale_grad_by_freq=False,
+        mode=0,
+        sparse=False,
+    )
+    return mixed.view(queries.shape)
+
+
+def layer_norm(hidden: Tensor, norm: Norm) -> Tensor:
+    return functional.layer_norm(hidden, norm.weight.shape, *norm)
+
+
+def add_norm(update: Tensor, residual: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+    total = update.add_(residual)
+    return total, layer_norm(total, norm)
+
+
+def normalise(logits: Tensor) -> Tensor:
+    if not _is_tuned(logits):
+        return logits.float().logsumexp(1)
+    # Twice as fast as logsumexp, which allocates. One NaN fills its row, and clamp keeps it.
+    torch.log_softmax(logits, 1, out=logits)
+    return logits[:, 0].clamp(0, 0)

@@ -1,0 +1,1 @@
+"""Scorers: they turn models into next-token scores for the search."""

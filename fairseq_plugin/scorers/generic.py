@@ -1,0 +1,100 @@
+"""The generic engine: any fairseq decoder, through its own `forward`."""
+
+from typing import Any
+
+import torch
+from fairseq.models import FairseqIncrementalDecoder
+from torch import Tensor
+
+from fairseq_plugin.search.scores import Scores, padded_size
+from fairseq_plugin.search.state import Batch, Beam, Capacity, Window
+from fairseq_plugin.search.trellis import Trellis
+
+
+class GenericScorer:
+    """Runs only eagerly, with every sentence at the same step.
+
+    The decoder always gets K rows a sentence, even at step 0: some (BART's) count on it.
+    """
+
+    def __init__(
+        self, model: Any, member: int, capacity: Capacity, temperature: float, wants_attention: bool
+    ):
+        self.model = model
+        self.member = member
+        self.capacity = capacity
+        self.temperature = temperature
+        self.wants_attention = wants_attention
+        self.is_incremental = isinstance(getattr(model, "decoder", None), FairseqIncrementalDecoder)
+        self.logits: Tensor | None = None
+
+    def load(self, batch: Batch) -> None:
+        self.state: dict[str, Any] = {}
+        self.encoding = batch.encodings[self.member]
+        self.slots = torch.arange(len(batch), device=self.capacity.device)
+        self._select_encoding(self.slots.repeat_interleave(self.capacity.beam_size))
+
+    def score(self, beam: Beam, trellis: Trellis, window: Window) -> Scores:
+        sentences, rows = beam.tokens.shape
+        if window.last_step > 0:
+            self._reorder(beam)
+        history = trellis.history(beam, window.last_step + 1)
+        # [B, 1 or K, T] -> [B * K, T]
+        output = self._forward(history.expand(-1, self.capacity.beam_size, -1).flatten(0, 1))
+        extra = output[1] if len(output) > 1 else None
+        last = output[0][:, -1:]
+        last = last if self.temperature == 1 else last / self.temperature
+        log_probs = self.model.get_normalized_probs((last, extra), log_probs=True, sample=None)
+
+        def scored_rows(values: Tensor) -> Tensor:
+            # [B * K, T, N] -> [B, 1 or K, N]
+            return values[:, -1].unflatten(0, (sentences, -1))[:, :rows]
+
+        logits = self._pad_without_nan(scored_rows(log_probs))
+        # Zero, or NaN for a row with nothing left.
+        normaliser = logits.amax(2) * 0
+        attention = _attention(extra) if self.wants_attention else None
+        attention = None if attention is None else scored_rows(attention).float()
+        return Scores(logits, normaliser, attention)
+
+    def _forward(self, tokens: Tensor) -> Any:
+        if self.is_incremental:
+            return self.model.decoder.forward(
+                tokens, encoder_out=self.encoding, incremental_state=self.state
+            )
+        if hasattr(self.model, "decoder"):
+            return self.model.decoder.forward(tokens, encoder_out=self.encoding)
+        return self.model.forward(tokens)
+
+    def _reorder(self, beam: Beam) -> None:
+        places = torch.searchsorted(self.slots, beam.slots)
+        order = (places.unsqueeze(1) * self.capacity.beam_size + beam.parents).view(-1)
+        if self.is_incremental:
+            self.model.decoder.reorder_incremental_state_scripting(self.state, order)
+        # A sentence's rows share one encoding, so it moves only when sentences leave.
+        if len(beam.slots) < len(self.slots):
+            self._select_encoding(order)
+            self.slots = beam.slots
+
+    def _select_encoding(self, order: Tensor) -> None:
+        if self.encoding is not None:
+            self.encoding = self.model.encoder.reorder_encoder_out(self.encoding, order)
+
+    def _pad_without_nan(self, log_probs: Tensor) -> Tensor:
+        sentences, rows, vocabulary = log_probs.shape
+        if self.logits is None:
+            shape = (self.capacity.cells_per_position, padded_size(vocabulary))
+            self.logits = log_probs.new_full(shape, -torch.inf, dtype=torch.float32)
+        logits = self.logits[: sentences * rows].view(sentences, rows, -1)
+        real = logits[:, :, :vocabulary]
+        torch.nan_to_num(log_probs.float(), nan=-torch.inf, neginf=-torch.inf, out=real)
+        return logits
+
+
+def _attention(extra: Any) -> Tensor | None:
+    """Decoders return a tensor, or put it, or a list that starts with it, under "attn"."""
+    if isinstance(extra, dict):
+        extra = extra.get("attn")
+    if isinstance(extra, list):
+        extra = extra[0] if extra else None
+    return extra if isinstance(extra, Tensor) else None

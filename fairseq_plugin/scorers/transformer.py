@@ -1,0 +1,152 @@
+"""The fast engine: our own transformer decoder step, on a checkpoint's weights."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fairseq_plugin.kernels import Kernels, in_pytorch
+from fairseq_plugin.scorers.weights import DecoderWeights, SelfAttention, SourceAttention
+from fairseq_plugin.search.scores import Scores
+from fairseq_plugin.search.state import Batch, Beam, Capacity, Window
+from fairseq_plugin.search.trellis import Trellis
+
+
+class TransformerScorer:
+    def __init__(
+        self,
+        weights: DecoderWeights,
+        member: int,
+        capacity: Capacity,
+        kernels: Kernels,
+        temperature: float,
+        wants_attention: bool,
+    ):
+        self.weights = weights
+        self.member = member
+        self.kernels = kernels
+        self.temperature = temperature
+        self.positions = weights.positions(capacity.positions)
+
+        # Keys and values, by block. A CPU commits their pages only as steps reach them.
+        def memories(kind: type, rows: int) -> dict[int, Tensor]:
+            return {
+                index: weights.embedding.new_empty(rows, 2 * weights.width)
+                for index, (block, _) in enumerate(weights.blocks)
+                if isinstance(block, kind)
+            }
+
+        self.past = memories(SelfAttention, capacity.cells)
+        self.source = memories(SourceAttention, capacity.slots * capacity.source_width)
+        self.reporting_block = max(self.source, default=None) if wants_attention else None
+        # [slots, S]: a sentence's real positions come first. For each, its row in the source
+        # memories and its column in the padded batch.
+        self.source_rows = torch.zeros(
+            capacity.slots, capacity.source_width, dtype=torch.long, device=capacity.device
+        )
+        self.source_columns = torch.zeros_like(self.source_rows)
+        self.source_lengths = self.source_rows.new_zeros(capacity.slots)
+
+    def load(self, batch: Batch) -> None:
+        if not self.source:
+            return
+        states, is_padding = _states_and_padding(batch.encodings[self.member], batch.source_width)
+        sentences, width = is_padding.shape
+        columns = is_padding.byte().argsort(dim=1, stable=True)
+        states = states.gather(1, columns.unsqueeze(2).expand_as(states)).flatten(0, 1)
+        for index, (block, _) in enumerate(self.weights.blocks):
+            if isinstance(block, SourceAttention):
+                self.source[index][: len(states)] = block.key_value(states)
+        rows = torch.arange(len(states), device=states.device)
+        self.source_rows[:sentences, :width] = rows.view(sentences, width)
+        self.source_columns[:sentences, :width] = columns
+        self.source_lengths[:sentences] = width - is_padding.sum(1)
+
+    def score(self, beam: Beam, trellis: Trellis, window: Window) -> Scores:
+        weights, kernels, width = self.weights, self.kernels, self.weights.width
+        cells = beam.cells.reshape(-1)
+        lineage = beam.lineage[:, :, : window.last_step + 1]
+        past_plan = kernels.plan_attention(lineage, beam.steps + 1, weights.heads, self.past[0])
+        if self.source:
+            rows = self.source_rows[:, : window.source_width][beam.slots]
+            rows = rows.unsqueeze(1).expand(*beam.cells.shape, -1)
+            lengths = self.source_lengths[beam.slots]
+            source_plan = kernels.plan_attention(rows, lengths, weights.heads, self.source[1])
+
+        attention = None
+        hidden = residual = self._embed(beam)
+        if weights.first_norm:
+            hidden = in_pytorch.layer_norm(hidden, weights.first_norm)
+        for index, (block, norm) in enumerate(weights.blocks):
+            if isinstance(block, SelfAttention):
+                projected = block.query_key_value(hidden)
+                self.past[index].index_copy_(0, cells, projected[:, width:])
+                hidden = kernels.attend(projected[:, :width], self.past[index], past_plan)
+            elif isinstance(block, SourceAttention):
+                queries = block.query(hidden)
+                hidden = kernels.attend(queries, self.source[index], source_plan)
+                if index == self.reporting_block:
+                    attention = self._attention(queries, beam, window)
+            else:
+                hidden = block.expand(hidden)
+            if norm is None:
+                hidden = residual = block.output(hidden).add_(residual)
+            else:
+                total, hidden = kernels.add_norm(block.output(hidden), residual, norm)
+                residual = total if weights.is_pre_norm else hidden
+
+        if weights.project_out:
+            hidden = weights.project_out(hidden)
+        logits = weights.vocabulary_projection(hidden)
+        if self.temperature != 1:
+            logits.div_(self.temperature)
+        normaliser = kernels.normalise(logits)
+        # [B * K, ...] -> [B, K, ...]
+        shape = beam.cells.shape
+        return Scores(logits.view(*shape, -1), normaliser.view(shape), attention)
+
+    def _embed(self, beam: Beam) -> Tensor:
+        weights = self.weights
+        hidden = weights.embedding.index_select(0, beam.tokens.reshape(-1))
+        hidden.mul_(weights.embedding_scale)
+        if weights.project_in:
+            hidden = weights.project_in(hidden)
+        # [B * K, D] -> [B, K, D]
+        hidden.view(*beam.tokens.shape, -1).add_(self.positions[beam.steps].unsqueeze(1))
+        if weights.embedding_norm:
+            hidden = in_pytorch.layer_norm(hidden, weights.embedding_norm)
+        return hidden
+
+    def _attention(self, queries: Tensor, beam: Beam, window: Window) -> Tensor:
+        """The last layer's attention, averaged over heads, in the padded batch's columns."""
+        rows, columns = (
+            table[:, : window.source_width][beam.slots]
+            for table in (self.source_rows, self.source_columns)
+        )
+        by_position = in_pytorch.mean_attention(
+            queries,
+            self.source[max(self.source)],
+            rows,
+            self.source_lengths[beam.slots],
+            self.weights.heads,
+        )
+        columns = columns.unsqueeze(1).expand_as(by_position)
+        # Added, since the columns past the batch's width are stale. Their weights are zero.
+        return torch.zeros_like(by_position).scatter_add_(2, columns, by_position)
+
+
+def source_width(encoding: Any) -> int:
+    return 0 if encoding is None else encoding["encoder_out"][0].size(0)
+
+
+def _states_and_padding(encoding: Any, width: int) -> tuple[Tensor, Tensor]:
+    """`[B, width, D]` and `[B, width]`. Another member's encoder may have given a wider output."""
+    states = encoding["encoder_out"][0].transpose(0, 1)
+    masks = encoding["encoder_padding_mask"]
+    is_padding = masks[0] if masks and masks[0] is not None else states.new_zeros(states.shape[:2])
+    extra = width - states.size(1)
+    return (
+        functional.pad(states, (0, 0, 0, extra)),
+        functional.pad(is_padding.bool(), (0, extra), value=True),
+    )
