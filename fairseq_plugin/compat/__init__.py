@@ -1,8 +1,9 @@
 """What unmodified fairseq needs on today's Python, torch and numpy.
 
 `import fairseq` itself fails on Python 3.11, long before `--user-dir` is read, so a `.pth` file
-calls `install` at start-up. That only adds an import hook: no repair is loaded until fairseq or
-hydra is. Each repair is a file with an `apply` function that returns whether it was needed.
+calls `install` at start-up. That only adds an import hook: no repair is loaded until fairseq is,
+or until hydra fails to import. Each repair is a file with an `apply` function that returns whether
+it was needed.
 """
 
 import sys
@@ -11,52 +12,102 @@ TYPE_CHECKING = False  # importing typing would slow every process's start
 if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
     from types import ModuleType
+    from typing import Any
 
-BEFORE_IMPORT = {
-    "fairseq": ["dataclass_defaults"],
-    "hydra": ["dataclass_defaults"],
-}
-AFTER_IMPORT = {
-    "fairseq": ["safe_checkpoints", "encoder_fastpath", "mbart_task"],
-    "hydra": [],
-}
+BEFORE_IMPORT = ["dataclass_defaults", "typing_io"]
+AFTER_HYDRA = ["hydra_plugin_scan", "hydra_error_printer"]
+AFTER_FAIRSEQ = [
+    *AFTER_HYDRA,
+    "numpy_aliases",
+    "safe_checkpoints",
+    "refused_checkpoints",
+    "encoder_fastpath",
+    "torch_prerelease",
+    "mbart_task",
+    "audio_reading",
+    "audio_conversion",
+    "audio_filterbank",
+]
 
 tried: dict[str, bool] = {}  # repair -> whether it is in force
+failed: dict[str, str] = {}  # repair -> the error that it raised
 
 
 def install() -> None:
-    """Arrange the repairs, and apply those whose package is imported already."""
-    if _ImportHook in sys.meta_path:
+    """Arrange the repairs, or apply them now if fairseq is imported already."""
+    if any(isinstance(finder, _ImportHook) for finder in sys.meta_path):
         return
-    sys.meta_path.insert(0, _ImportHook)
-    for package in BEFORE_IMPORT:
-        if package in sys.modules:
-            _apply(BEFORE_IMPORT[package] + AFTER_IMPORT[package])
+    sys.meta_path.insert(0, _ImportHook())
+    if "fairseq" in sys.modules:
+        _apply(BEFORE_IMPORT + AFTER_FAIRSEQ)
 
 
 def _apply(repairs: list[str]) -> None:
+    import warnings
     from importlib import import_module
 
     for name in repairs:
-        if not tried.get(name):
+        if name in tried:
+            continue
+        tried[name] = False
+        try:
             tried[name] = import_module(f"{__name__}.{name}").apply()
+        except Exception as error:  # a fork of fairseq may lack what a repair expects
+            failed[name] = f"{type(error).__name__}: {error}"
+            warnings.warn(f"fairseq-plugin skips its repair {name}: {failed[name]}", stacklevel=1)
 
 
 class _ImportHook:
-    @staticmethod
-    def find_spec(name: str, path: object = None, target: object = None) -> "ModuleSpec | None":
-        if name not in BEFORE_IMPORT:
+    """Finds fairseq and hydra through the other finders, and wraps the loader that they give."""
+
+    def __init__(self) -> None:
+        self._searching: set[str] = set()  # another hook may ask all finders in its turn
+
+    def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
+        if name not in ("fairseq", "hydra") or name in self._searching:
             return None
-        finders = (finder for finder in sys.meta_path if finder is not _ImportHook)
-        spec = next(filter(None, (finder.find_spec(name, None) for finder in finders)), None)
-        if spec is None or spec.loader is None:
-            return spec
-        execute = spec.loader.exec_module
-
-        def execute_with_repairs(module: "ModuleType") -> None:
-            _apply(BEFORE_IMPORT[name])
-            execute(module)
-            _apply(AFTER_IMPORT[name])
-
-        spec.loader.exec_module = execute_with_repairs  # type: ignore[method-assign]
+        self._searching.add(name)
+        try:
+            finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
+            spec = next(
+                filter(None, (each.find_spec(name, path, target) for each in finders)), None
+            )
+        finally:
+            self._searching.discard(name)
+        # A script or a bare folder of the same name is not the package.
+        if spec and spec.submodule_search_locations and hasattr(spec.loader, "exec_module"):
+            spec.loader = _RepairingLoader(spec.loader)  # type: ignore[assignment]
         return spec
+
+
+class _RepairingLoader:
+    """Stands in for a loader, which may be read-only or serve other modules too."""
+
+    def __init__(self, loader: "Any") -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> "Any":
+        return getattr(object.__getattribute__(self, "_loader"), name)
+
+    def exec_module(self, module: "ModuleType") -> None:
+        if module.__spec__ is not None and module.__spec__.loader is self:
+            module.__spec__.loader = module.__loader__ = self._loader
+        if module.__name__ == "hydra":
+            self._execute_hydra(module)
+        else:
+            _apply(BEFORE_IMPORT)
+            self._loader.exec_module(module)
+            _apply(AFTER_FAIRSEQ)
+
+    def _execute_hydra(self, module: "ModuleType") -> None:
+        """fairseq-hydra-train imports hydra first, so a hydra that fails gets a second try."""
+        try:
+            self._loader.exec_module(module)
+        except (ValueError, ImportError) as error:
+            if "mutable default" not in str(error) and "typing.io" not in str(error):
+                raise
+        else:
+            return
+        _apply(BEFORE_IMPORT)
+        self._loader.exec_module(module)
+        _apply(AFTER_HYDRA)

@@ -1,0 +1,45 @@
+# Each target does its own set-up. docs/install.md describes the variables.
+PYTHON ?= python3
+VENV ?= .venv
+
+ifeq ($(SETUP),no)
+RUN := $(PYTHON)
+needs =
+else
+RUN := $(VENV)/bin/python
+needs = $(addprefix $(VENV)/.installed-,$(1))
+# Tests and benchmarks start fairseq's commands, which have to come from the same environment.
+export PATH := $(abspath $(VENV))/bin:$(PATH)
+endif
+
+.PHONY: test test-gpu demo bench lint
+.NOTPARALLEL:
+
+test: $(call needs,test speech triton)
+	$(RUN) -m pytest -n 2 $(ARGS)
+
+test-gpu: $(call needs,test triton)
+	@$(RUN) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU")'
+	$(RUN) -m pytest -m gpu $(ARGS)
+
+demo: $(call needs,plugin)
+	$(RUN) -m benchmarks.demo
+
+bench: $(call needs,bench)
+	$(RUN) -m benchmarks.run $(ARGS)
+
+lint: $(call needs,lint)
+	$(RUN) -m ruff check .
+	$(RUN) -m ruff format --check .
+	$(RUN) -m mypy
+	lint-imports
+
+# Even an editable install holds copies of the .pth file, the user-dir and the configs.
+$(VENV)/.installed-plugin: pyproject.toml fairseq_plugin.pth user_dir/__init__.py \
+		$(shell find configs -type f)
+	$(PYTHON) scripts/set_up.py $(VENV) plugin
+	@touch $@
+
+$(VENV)/.installed-%: $(VENV)/.installed-plugin
+	$(PYTHON) scripts/set_up.py $(VENV) $*
+	@touch $@
