@@ -36,6 +36,14 @@ class Environment:
         command = [self.python, "-m", "pip", "install", "--disable-pip-version-check", "--quiet"]
         subprocess.run([*command, *source, *arguments], check=True, capture_output=quiet)
 
+    def install_editable(self, requirement: str) -> None:
+        # fairseq requires torchaudio, whose newest release would make pip replace an older torch.
+        probe = (
+            "from importlib.metadata import version; print('torch==' + version('torch'), end='')"
+        )
+        held = subprocess.run([self.python, "-c", probe], capture_output=True, text=True).stdout
+        self.install("--editable", requirement, *held.split())
+
     def has(self, module: str) -> bool:
         probe = f"import importlib.util, sys; sys.exit(not importlib.util.find_spec({module!r}))"
         return Path(self.python).exists() and not subprocess.call([self.python, "-c", probe])
@@ -61,7 +69,7 @@ def install_plugin(environment: Environment) -> None:
     environment.install("--upgrade", "pip<24.1")  # a later one rejects fairseq's omegaconf
     if sys.platform == "linux" and not environment.has("torch") and not has_gpu():
         install_cpu_torch(environment)
-    environment.install("--editable", ".")
+    environment.install_editable(".")
 
 
 def main(folder: str, part: str) -> None:
@@ -69,7 +77,7 @@ def main(folder: str, part: str) -> None:
     if part == "plugin":
         install_plugin(environment)
     elif part != "triton":
-        environment.install("--editable", f".[{part}]")
+        environment.install_editable(f".[{part}]")
     elif sys.platform == "linux" and not environment.has("triton"):  # a CUDA torch brings its own
         environment.install(TRITON)
 

@@ -2,8 +2,8 @@
 
 `import fairseq` itself fails on Python 3.11, long before `--user-dir` is read, so a `.pth` file
 calls `install` at start-up. That only adds an import hook: no repair is loaded until fairseq is,
-or until hydra fails to import. Each repair is a file with an `apply` function that returns whether
-it was needed.
+or a hydra that could not be imported without one. Each repair is a file with an `apply` function
+that returns whether it was needed.
 """
 
 import sys
@@ -15,9 +15,9 @@ if TYPE_CHECKING:
     from typing import Any
 
 BEFORE_IMPORT = ["dataclass_defaults", "typing_io"]
-AFTER_HYDRA = ["hydra_plugin_scan", "hydra_error_printer"]
-AFTER_FAIRSEQ = [
-    *AFTER_HYDRA,
+AFTER_IMPORT = [
+    "hydra_plugin_scan",
+    "hydra_error_printer",
     "numpy_aliases",
     "safe_checkpoints",
     "refused_checkpoints",
@@ -39,7 +39,7 @@ def install() -> None:
         return
     sys.meta_path.insert(0, _ImportHook())
     if "fairseq" in sys.modules:
-        _apply(BEFORE_IMPORT + AFTER_FAIRSEQ)
+        _apply(BEFORE_IMPORT + AFTER_IMPORT)
 
 
 def _apply(repairs: list[str]) -> None:
@@ -57,23 +57,33 @@ def _apply(repairs: list[str]) -> None:
             warnings.warn(f"fairseq-plugin skips its repair {name}: {failed[name]}", stacklevel=1)
 
 
+def _is_old_hydra_loading() -> bool:
+    """hydra names its version before it imports the configs that Python 3.11 refuses."""
+    version = getattr(sys.modules.get("hydra"), "__version__", "")
+    return str(version).startswith(("1.0.", "1.1.", "1.2."))
+
+
 class _ImportHook:
-    """Finds fairseq and hydra through the other finders, and wraps the loader that they give."""
+    """Finds fairseq through the other finders, and wraps the loader that they give."""
 
     def __init__(self) -> None:
-        self._searching: set[str] = set()  # another hook may ask all finders in its turn
+        self._searching = False  # another hook may ask all finders in its turn
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
-        if name not in ("fairseq", "hydra") or name in self._searching:
+        # fairseq-hydra-train imports hydra first. So does pytest, whose own finder comes before
+        # this one and takes all of hydra's modules: then only omegaconf gives it away.
+        if name in ("hydra.utils", "omegaconf") and _is_old_hydra_loading():
+            _apply(BEFORE_IMPORT)
+        if name != "fairseq" or self._searching:
             return None
-        self._searching.add(name)
+        self._searching = True
         try:
             finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
             spec = next(
                 filter(None, (each.find_spec(name, path, target) for each in finders)), None
             )
         finally:
-            self._searching.discard(name)
+            self._searching = False
         # A script or a bare folder of the same name is not the package.
         if spec and spec.submodule_search_locations and hasattr(spec.loader, "exec_module"):
             spec.loader = _RepairingLoader(spec.loader)  # type: ignore[assignment]
@@ -92,22 +102,6 @@ class _RepairingLoader:
     def exec_module(self, module: "ModuleType") -> None:
         if module.__spec__ is not None and module.__spec__.loader is self:
             module.__spec__.loader = module.__loader__ = self._loader
-        if module.__name__ == "hydra":
-            self._execute_hydra(module)
-        else:
-            _apply(BEFORE_IMPORT)
-            self._loader.exec_module(module)
-            _apply(AFTER_FAIRSEQ)
-
-    def _execute_hydra(self, module: "ModuleType") -> None:
-        """fairseq-hydra-train imports hydra first, so a hydra that fails gets a second try."""
-        try:
-            self._loader.exec_module(module)
-        except (ValueError, ImportError) as error:
-            if "mutable default" not in str(error) and "typing.io" not in str(error):
-                raise
-        else:
-            return
         _apply(BEFORE_IMPORT)
         self._loader.exec_module(module)
-        _apply(AFTER_HYDRA)
+        _apply(AFTER_IMPORT)
