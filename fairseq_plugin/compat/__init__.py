@@ -24,6 +24,7 @@ AFTER_IMPORT = [
     "encoder_fastpath",
     "torch_prerelease",
     "mbart_task",
+    "bart_beam_size",
     "audio_reading",
     "audio_conversion",
     "audio_filterbank",

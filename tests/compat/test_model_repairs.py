@@ -1,13 +1,17 @@
+from argparse import Namespace
+
 import numpy as np
 import pytest
 import torch
 from fairseq.data import Dictionary, TokenBlockDataset, data_utils
+from fairseq.models.bart import BARTModel, mbart_base_architecture
 from fairseq.models.transformer import (
     TransformerConfig,
     TransformerEncoderBase,
     transformer_encoder,
 )
 from fairseq.modules import DynamicCRF, transformer_layer
+from fairseq.sequence_generator import SequenceGenerator
 
 from fairseq_plugin.compat import torch_prerelease
 
@@ -38,6 +42,24 @@ def test_the_encoder_runs_on_a_torch_built_from_source(monkeypatch):
         monkeypatch.setattr(module, "int", int, raising=False)  # so that the repair is undone
     torch_prerelease.apply()
     torch.testing.assert_close(encode([[4, 2]]), expected)
+
+
+def test_bart_reads_each_sentences_own_source_after_a_generator_is_built():
+    shape = {"layers": 1, "embed_dim": 8, "ffn_embed_dim": 8, "attention_heads": 2}
+    sides = ("encoder", "decoder")
+    args = Namespace(**{f"{side}_{key}": size for side in sides for key, size in shape.items()})
+    mbart_base_architecture(args)
+    dictionary = Dictionary()
+    task = Namespace(source_dictionary=dictionary, target_dictionary=dictionary)
+    torch.manual_seed(0)
+    model = BARTModel.build_model(args, task).eval()
+    batch = torch.tensor([[0, 2], [3, 2]]), torch.tensor([2, 2]), torch.tensor([[2], [2]])
+    expected = model(*batch)[0]
+
+    SequenceGenerator([model], dictionary, beam_size=2)
+
+    assert torch.equal(model(*batch)[0], expected)
+    assert model.decoder.layers[0].encoder_attn.beam_size == 2
 
 
 def test_a_language_model_splits_its_text_into_sentences():
