@@ -54,11 +54,19 @@ class Member(NamedTuple):
 def decode(
     members: Sequence[Member], settings: Settings, batch: Batch, device: torch.device
 ) -> list[Outcome]:
+    parts = batch.parts(_most_sentences(members, settings, max(batch.limits), device))
+    return [each for part in parts for each in _decode_part(members, settings, part, device)]
+
+
+def _decode_part(
+    members: Sequence[Member], settings: Settings, batch: Batch, device: torch.device
+) -> list[Outcome]:
+    capacity = _capacity(batch, settings, device)
     caches = [member.cache for member in members if member.cache]
     if len(caches) < len(members):
         # Not kept, since a generic scorer would keep its model alive.
-        capacity = _capacity(batch, settings, device)
-        return EagerRunner(build_search(members, settings, capacity)).run(batch)
+        search = build_search(build_scorer(members, settings, capacity), settings, capacity)
+        return EagerRunner(search).run(batch)
 
     home, key = caches[0], (settings, [cache.weights for cache in caches])
     # Inference mode speeds up small operations. A graph has none, and would leave torch's random
@@ -68,12 +76,12 @@ def decode(
             home.runner and home.runner_key == key and home.runner.search.capacity.holds(batch)
         ):
             home.runner = None  # free the old buffers first
-            search = build_search(members, settings, _capacity(batch, settings, device))
+            search = build_search(build_scorer(members, settings, capacity), settings, capacity)
             home.runner, home.runner_key = _runner(search, settings), key
         return home.runner.run(batch)
 
 
-def most_sentences(
+def _most_sentences(
     members: Sequence[Member], settings: Settings, limit: int, device: torch.device
 ) -> int:
     """How many sentences to decode at once. No result depends on it."""
@@ -87,17 +95,17 @@ def most_sentences(
     return 1 << (fitting.bit_length() - 1)  # a bucket size, so rounding up adds nothing
 
 
-def build_search(members: Sequence[Member], settings: Settings, capacity: Capacity) -> Search:
+def build_search(scorer: Scorer, settings: Settings, capacity: Capacity) -> Search:
     return Search(
         capacity,
-        _scorer(members, settings, capacity),
-        build_rules(settings, capacity),
+        scorer,
+        _rules(settings, capacity),
         TopK(2 * settings.beam_size),
         FirstToFinish(capacity, settings.eos, settings.length_penalty),
     )
 
 
-def build_rules(settings: Settings, capacity: Capacity) -> list[rules.Rule]:
+def _rules(settings: Settings, capacity: Capacity) -> list[rules.Rule]:
     """In fairseq's order: a forced token pays its penalty, and the limit overrides the prefix."""
     chosen = [
         rules.PenaliseToken(settings.pad, torch.inf),
@@ -111,7 +119,7 @@ def build_rules(settings: Settings, capacity: Capacity) -> list[rules.Rule]:
     return [rule for rule in chosen if isinstance(rule, rules.Rule)]
 
 
-def _scorer(members: Sequence[Member], settings: Settings, capacity: Capacity) -> Scorer:
+def build_scorer(members: Sequence[Member], settings: Settings, capacity: Capacity) -> Scorer:
     def member_scorer(index: int, temperature: float, wants_attention: bool) -> Scorer:
         model, cache = members[index]
         if cache is None:

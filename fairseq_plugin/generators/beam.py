@@ -54,7 +54,7 @@ class BeamGenerator(SequenceGenerator):
     """Takes over a task's generator. Its attributes are read on each call, as fairseq's are."""
 
     def __init__(self, stock: SequenceGenerator, options: GenerationOptions):
-        vars(self).update(vars(stock))
+        self.__dict__.update(vars(stock))
         self.options = options
         self.wants_attention = True
         self.owned_members: list[assembly.Member] | None = None
@@ -113,22 +113,12 @@ class BeamGenerator(SequenceGenerator):
             max(0, min(int(self.max_len_a * length + self.max_len_b), longest))
             for length in samples.source_lengths(net_input, self.pad)
         ]
-        device = samples.source(net_input).device
-        at_once = len(limits)
-        if limits and samples.can_split(net_input):
-            most = assembly.most_sentences(members, settings, max(limits), device)
-            at_once = min(at_once, most)
-        outcomes = []
-        for start in range(0, len(limits), at_once or 1):
-            part = slice(start, start + at_once)
-            inputs = net_input if at_once == len(limits) else samples.select(net_input, part)
-            encodings = [samples.encode(member.model, inputs) for member in members]
-            widths = (source_width(e) for e, m in zip(encodings, members, strict=True) if m.cache)
-            batch = Batch(
-                encodings, max(widths, default=0), limits[part], start_token, prefix[part]
-            )
-            outcomes += assembly.decode(members, settings, batch, device)
-        return outcomes
+        if not limits:
+            return []
+        encodings = [samples.encode(member.model, net_input) for member in members]
+        widths = (source_width(e) for e, m in zip(encodings, members, strict=True) if m.cache)
+        batch = Batch(encodings, max(widths, default=0), limits, start_token, prefix)
+        return assembly.decode(members, settings, batch, samples.source(net_input).device)
 
     def _named_models(self) -> list[tuple[str, Any]]:
         """Those that count: the ensemble's members, and then the language model."""
@@ -152,7 +142,7 @@ class BeamGenerator(SequenceGenerator):
 
     def _longest(self) -> int:
         """The most tokens before EOS that the models have positions for."""
-        positions = self.max_len
+        positions: int = self.max_len
         if self._fuses_lm():
             table = getattr(getattr(self.lm_model, "decoder", None), "embed_positions", None)
             positions = min(positions, getattr(table, "max_positions", positions))

@@ -48,12 +48,14 @@ def take_weights(model: Any) -> ModelCache:
 
 
 def _fingerprint(decoder: nn.Module) -> object:
-    # It reads every weight: fairseq's optimisers write through `.data`, which no counter sees.
-    integers = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+    """Reads every weight: fairseq's optimisers write through `.data`, which no counter sees."""
     weights = [parameter.detach() for parameter in decoder.parameters()]
-    bits = [weight.view(integers[weight.element_size()]) for weight in weights]
-    checksums = torch.stack([each.sum(dtype=each.dtype) for each in bits]).tolist()
-    return [(weight.data_ptr(), weight.dtype) for weight in weights], checksums
+    # A plain sum would miss swapped entries, and signs that flip in pairs.
+    widest = max(weight.size(-1) for weight in weights)
+    probe = torch.arange(widest, device=weights[0].device).cos().to(weights[0].dtype)
+    digests = [each if each.dim() == 1 else each @ probe[: each.size(1)] for each in weights]
+    contents = torch.cat(digests).float().cpu().numpy().tobytes()
+    return [(weight.data_ptr(), weight.dtype) for weight in weights], contents
 
 
 def _forget_when_training(model: nn.Module, inputs: Any) -> None:

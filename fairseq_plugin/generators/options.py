@@ -68,6 +68,11 @@ class GenerationOptions(GenerationConfig):
         )
         if len(searches) > 1:
             raise UsageError(f"{' and '.join(searches)} are different searches: choose one")
+        if self.diverse_beam_groups > 0 and self.beam % self.diverse_beam_groups:
+            groups = self.diverse_beam_groups
+            raise UsageError(
+                f"--beam {self.beam} is not a multiple of --diverse-beam-groups {groups}"
+            )
         if not self.sampling and (flags := self.changed("sampling_topk", "sampling_topp")):
             raise UsageError(f"{flags[0]} needs --sampling")
 

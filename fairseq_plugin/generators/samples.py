@@ -29,19 +29,6 @@ def source_lengths(net_input: NetInput, pad: int) -> list[int]:
     return [values.size(1)] * len(values)
 
 
-def can_split(net_input: NetInput) -> bool:
-    """Whether everything in it is plainly one row a sentence."""
-    sentences = (len(source(net_input)),)
-    return all(
-        value is None or (isinstance(value, Tensor) and value.shape[:1] == sentences)
-        for value in net_input.values()
-    )
-
-
-def select(net_input: NetInput, sentences: slice) -> NetInput:
-    return {key: None if value is None else value[sentences] for key, value in net_input.items()}
-
-
 def encode(model: Any, net_input: NetInput) -> Any:
     """The encoder's output, or None for a language model."""
     if not hasattr(model, "encoder"):

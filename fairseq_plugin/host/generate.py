@@ -60,6 +60,8 @@ def main(cfg: Any) -> Any:
         for sample in batches:
             if "net_input" not in sample:
                 continue
+            if options.constraints and sample.get("constraints") is None:
+                raise UsageError("--constraints reads phrases from fairseq-interactive's input")
             inputs = list(_sentences(sample, dataset, text))
             results = translator.translate(sample, _prefix(sample, options.prefix_size))
             lines: list[str] = []
@@ -141,7 +143,8 @@ def _prefix(sample: dict[str, Any], size: int) -> Any:
 
 
 def _sentences(sample: dict[str, Any], dataset: Any, text: Text) -> Iterator[Sentence]:
-    sources, references = sample["net_input"].get("src_tokens"), sample.get("target")
+    sources: Any = sample["net_input"].get("src_tokens")
+    references = sample.get("target")
     has_tokens = sources is not None and not sources.is_floating_point()
     sources = sources.numpy() if has_tokens else None
     if has_tokens and text.source_dictionary and sources.max() >= len(text.source_dictionary):

@@ -21,7 +21,6 @@ def install() -> None:
     @functools.wraps(setup_task)
     def setup_task_with_registry(*args: Any, **kwargs: Any) -> Any:
         task = setup_task(*args, **kwargs)
-        # A partial, unlike a closure, follows the task through copying and pickling.
         task.build_generator = functools.partial(build_generator, task)
         return task
 

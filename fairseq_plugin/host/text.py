@@ -24,7 +24,7 @@ class Source:
 class Text:
     def __init__(self, cfg: Any, task: Any, generator: Any):
         try:
-            self.source_dictionary = getattr(task, "source_dictionary", None)
+            self.source_dictionary: Any = getattr(task, "source_dictionary", None)
         except NotImplementedError:
             self.source_dictionary = None
         self.target_dictionary = task.target_dictionary

@@ -33,7 +33,7 @@ class Kernels(Protocol):
     def normalise(self, logits: Tensor) -> Tensor:
         """What to subtract from each row of `[rows, V]` logits to get log-probabilities, in fp32.
 
-        It may shift the logits in place. It is NaN for a row that holds a NaN.
+        It may shift the logits in place. It is NaN for a row with a NaN or an overflow.
         """
 
 

@@ -115,7 +115,8 @@ def add_norm(update: Tensor, residual: Tensor, norm: Norm) -> tuple[Tensor, Tens
 
 def normalise(logits: Tensor) -> Tensor:
     if not _is_tuned(logits):
-        return logits.float().logsumexp(1)
+        normaliser = logits.float().logsumexp(1)
+        return normaliser + normaliser * 0  # NaN after an overflow, as a softmax would be
     # Twice as fast as logsumexp, which allocates. One NaN fills its row, and clamp keeps it.
     torch.log_softmax(logits, 1, out=logits)
     return logits[:, 0].clamp(0, 0)

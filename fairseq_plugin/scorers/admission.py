@@ -1,5 +1,7 @@
 """Which models the fast engine computes exactly as fairseq does."""
 
+from typing import Any
+
 from fairseq.models import BaseFairseqModel
 from torch import nn
 
@@ -49,7 +51,7 @@ OPTIONS = (
 )
 
 
-def obstacle(model: nn.Module) -> str | None:
+def obstacle(model: Any) -> str | None:
     """Why the fast engine cannot run this model, or None if it can."""
     decoder = getattr(model, "decoder", None)
     if decoder is None or _class_name(decoder) not in DECODERS:

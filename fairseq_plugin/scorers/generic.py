@@ -1,5 +1,6 @@
 """The generic engine: any fairseq decoder, through its own `forward`."""
 
+import copy
 from typing import Any
 
 import torch
@@ -30,9 +31,10 @@ class GenericScorer:
 
     def load(self, batch: Batch) -> None:
         self.state: dict[str, Any] = {}
-        self.encoding = batch.encodings[self.member]
+        # A copy, since some encoders reorder in place and the batch may have more parts.
+        self.encoding = copy.deepcopy(batch.encodings[self.member])
         self.slots = torch.arange(len(batch), device=self.capacity.device)
-        self._select_encoding(self.slots.repeat_interleave(self.capacity.beam_size))
+        self._select_encoding(batch.first + self.slots.repeat_interleave(self.capacity.beam_size))
 
     def score(self, beam: Beam, trellis: Trellis, window: Window) -> Scores:
         sentences, rows = beam.tokens.shape
@@ -77,8 +79,14 @@ class GenericScorer:
             self.slots = beam.slots
 
     def _select_encoding(self, order: Tensor) -> None:
-        if self.encoding is not None:
-            self.encoding = self.model.encoder.reorder_encoder_out(self.encoding, order)
+        if self.encoding is None:
+            return
+        encoder = self.model.encoder
+        reorder = encoder.reorder_encoder_out
+        # BART swaps in a method that does nothing, which would leave other parts' sentences in.
+        if reorder == getattr(encoder, "_reorder_encoder_out", None):
+            reorder = type(encoder).reorder_encoder_out.__get__(encoder)
+        self.encoding = reorder(self.encoding, order)
 
     def _pad_without_nan(self, log_probs: Tensor) -> Tensor:
         sentences, rows, vocabulary = log_probs.shape

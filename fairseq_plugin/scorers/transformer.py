@@ -51,7 +51,7 @@ class TransformerScorer:
     def load(self, batch: Batch) -> None:
         if not self.source:
             return
-        states, is_padding = _states_and_padding(batch.encodings[self.member], batch.source_width)
+        states, is_padding = _states_and_padding(batch.encodings[self.member], batch)
         sentences, width = is_padding.shape
         columns = is_padding.byte().argsort(dim=1, stable=True)
         states = states.gather(1, columns.unsqueeze(2).expand_as(states)).flatten(0, 1)
@@ -140,13 +140,14 @@ def source_width(encoding: Any) -> int:
     return 0 if encoding is None else encoding["encoder_out"][0].size(0)
 
 
-def _states_and_padding(encoding: Any, width: int) -> tuple[Tensor, Tensor]:
-    """`[B, width, D]` and `[B, width]`. Another member's encoder may have given a wider output."""
+def _states_and_padding(encoding: Any, batch: Batch) -> tuple[Tensor, Tensor]:
+    """`[B, S, D]` and `[B, S]`."""
     states = encoding["encoder_out"][0].transpose(0, 1)
     masks = encoding["encoder_padding_mask"]
     is_padding = masks[0] if masks and masks[0] is not None else states.new_zeros(states.shape[:2])
-    extra = width - states.size(1)
+    part = slice(batch.first, batch.first + len(batch))
+    extra = batch.source_width - states.size(1)  # another member's encoder may give more
     return (
-        functional.pad(states, (0, 0, 0, extra)),
-        functional.pad(is_padding.bool(), (0, extra), value=True),
+        functional.pad(states[part], (0, 0, 0, extra)),
+        functional.pad(is_padding[part].bool(), (0, extra), value=True),
     )

@@ -5,8 +5,8 @@ trellis and the scorers' caches are all indexed by cell and written once, so reo
 dropping a sentence moves only the small tensors of `Beam`.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -24,9 +24,15 @@ class Batch:
     limits: Sequence[int]  # [B] the most tokens before EOS
     start_token: int
     prefix: Tensor  # [B, P] tokens to force, or pad; P may be 0
+    first: int = 0  # where these sentences start in the encodings
 
     def __len__(self) -> int:
         return len(self.limits)
+
+    def parts(self, size: int) -> Iterator["Batch"]:
+        for first in range(0, len(self), size):
+            part = slice(first, first + size)
+            yield replace(self, limits=self.limits[part], prefix=self.prefix[part], first=first)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,55 @@
+import logging
+import os
+
+import pytest
+import torch
+
+# Triton reads this when it is imported.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+from fairseq_cli import generate, interactive
+
+import fairseq_plugin
+
+STOCK_MAINS = {"generate": generate.main, "interactive": interactive.main}
+fairseq_plugin.enable()
+torch.set_num_threads(1)  # the models are tiny, and tests run side by side
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def fresh_notices(caplog):
+    from fairseq_plugin.notices import notice
+
+    notice.cache_clear()
+    caplog.set_level(logging.INFO)
+
+
+@pytest.fixture(scope="session")
+def zoo(tmp_path_factory):
+    from zoo import Zoo
+
+    return Zoo(tmp_path_factory.mktemp("zoo"))
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    """Runs a command in this process, and returns its lines. `stock` leaves ours out of it."""
+
+    def run_command(command, *arguments, stock=False):
+        module = {"generate": generate, "interactive": interactive}[command]
+        words = [command, *map(str, arguments), "--cpu", "--num-workers", "0"]
+        with monkeypatch.context() as patch:
+            patch.setattr("sys.argv", words + ["--generator", "stock"] * stock)
+            if stock:
+                patch.setattr(module, "main", STOCK_MAINS[command])
+            capsys.readouterr()
+            module.cli_main()
+        return capsys.readouterr().out.splitlines()
+
+    return run_command
