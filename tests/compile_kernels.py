@@ -1,25 +1,26 @@
-"""Builds each Triton kernel for an H100, with the arguments that its wrapper really passes."""
+"""Builds each Triton kernel for an H100, through its wrapper and Triton's own argument handling."""
+
+from unittest import mock
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 
 from fairseq_plugin.kernels import Norm, in_triton
 
-TYPES = {torch.float32: "*fp32", torch.float16: "*fp16", torch.bfloat16: "*bf16"}
-TYPES |= {torch.int64: "*i64", int: "i32", float: "fp32"}
+run = triton.JITFunction.run
 
 
-def build(kernel, *args, grid, warmup, num_warps=4, **constants):
-    types = [TYPES[getattr(each, "dtype", type(each))] for each in args]
-    signature = dict(zip(kernel.arg_names, types + ["constexpr"] * len(constants), strict=True))
-    source = ASTSource(kernel, signature, constants)
-    built = triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": num_warps})
+def build(kernel, *args, warmup, **kwargs):
+    built = run(kernel, *args, warmup=True, **kwargs)  # all but the launch itself
     assert built.asm["cubin"]
-    print(kernel.__name__, types[0])
+    print(kernel.__name__, args[0].dtype)
 
 
+absent_gpu = mock.Mock()
+absent_gpu.get_current_target.return_value = GPUTarget("cuda", 90, 32)
+absent_gpu.get_current_device.return_value = 0
+triton.runtime.driver.set_active(absent_gpu)
 triton.JITFunction.run = build
 for dtype in (torch.float32, torch.float16, torch.bfloat16):
     hidden, memory = torch.zeros(10, 1024, dtype=dtype), torch.zeros(50, 2048, dtype=dtype)

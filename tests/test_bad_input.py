@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from fairseq.data import Dictionary
 
 from fairseq_plugin import UsageError
 from fairseq_plugin.host.translator import Translator
@@ -140,3 +141,9 @@ def test_a_dictionary_with_a_bom_crlf_tabs_and_blank_rows(zoo, run, tmp_path):
         file.write_bytes(untidy.encode())
     flags = ("--path", zoo.path("postnorm"), "--max-len-b", 12)
     assert run("generate", data, *flags) == run("generate", zoo.data, *flags)
+
+
+def test_tokens_that_are_white_space_or_numbers_keep_their_places(tmp_path):
+    (tmp_path / "dict.txt").write_text("  9\n\u00a0 8\n 7\n12 6\na b 5\n<s> 4 #fairseq:overwrite\n")
+    symbols = Dictionary.load(str(tmp_path / "dict.txt")).symbols
+    assert symbols[4:] == [" ", "\u00a0", "", "12", "a b", "<s>"]

@@ -54,6 +54,16 @@ def test_replay_equals_eager_whatever_the_bucket_and_the_batches_before(zoo, use
     assert sorted(runner.graphs) == [1, 6, 8]
 
 
+def test_a_graph_captured_without_a_prefix_serves_a_batch_with_one(zoo, use_graphs):
+    task, models = zoo.load("postnorm")
+    prefix = torch.full((8, 3), 5)
+    use_graphs()
+    decode(task, models, zoo.sample(slice(8)), prefix)
+    decode(task, models, zoo.sample(slice(2)))
+    found = decode(task, models, zoo.sample(slice(2)), prefix[:2])
+    assert_same(found, decode(task, models, zoo.sample(slice(2)), prefix[:2], generator="stock"))
+
+
 def test_replay_with_tritons_kernels(zoo, use_graphs, monkeypatch):
     in_triton = pytest.importorskip("fairseq_plugin.kernels.in_triton")
     if "TRITON_INTERPRET" not in os.environ:

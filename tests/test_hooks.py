@@ -156,6 +156,16 @@ def test_a_changed_model_takes_the_generic_engine_with_one_line(zoo, caplog, cha
     assert caplog.messages.count(f"model 1 runs on the generic engine: {reason}") == 1
 
 
+def test_autocast_and_training_mode_take_the_generic_engine(zoo, caplog):
+    task, models = zoo.load("postnorm")
+    generator = build(task, models)
+    with torch.autocast("cpu"):
+        assert len(generator(zoo.sample())) == 20
+    assert "generic engine: autocast is on" in caplog.text
+    models[0].decoder.train()
+    assert texts(generator(zoo.sample())) != texts(generator(zoo.sample()))
+
+
 @pytest.mark.parametrize("option", ["c_attn", "attn_ln", "ffn_layernorm", "w_resid"])
 def test_each_normformer_option_is_refused_by_the_fast_engine(zoo, option):
     task, (model,) = zoo.load("lm")

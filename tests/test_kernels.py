@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from fairseq_plugin.kernels import Norm, linear
+from fairseq_plugin.kernels import Norm, _trial, in_pytorch, linear
 
 HAS_GPU = torch.cuda.is_available()
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 1e-2, torch.bfloat16: 8e-2}
@@ -88,6 +88,13 @@ def test_normalise(kernels, dtype):
     assert normaliser.dtype == torch.float32
     assert_near(logits[:3] - normaliser[:3, None], expected[:3], torch.float32)
     assert normaliser[3:].isnan().all()
+
+
+def test_the_trial_before_first_use_would_pass(kernels):
+    device = torch.empty(0).device
+    torch.testing.assert_close(
+        _trial(kernels, device), _trial(in_pytorch, device), atol=1e-4, rtol=0
+    )
 
 
 @pytest.mark.parametrize("activation", [None, functional.relu, functional.gelu, torch.tanh])

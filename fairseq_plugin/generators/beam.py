@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -60,10 +61,10 @@ class BeamGenerator(SequenceGenerator):
         self.owned_members: list[assembly.Member] | None = None
         self.member_weights = options.member_weights(len(self.model.models))
         engines.choose_fast(self._named_models(), options.engine)
-        longest = self._longest() if self.max_len_a else min(self._longest(), self.max_len_b)
-        if self.min_len > longest:
-            cause = "--max-len-b" if longest == self.max_len_b else "the model's limit of"
-            raise UsageError(f"--min-len {self.min_len} is more than {cause} {longest}")
+        if self.min_len > (longest := self._longest()):
+            raise UsageError(
+                f"--min-len {self.min_len} is more than the model's limit of {longest}"
+            )
 
     def own_models(self) -> None:
         """For a caller that will neither change nor run the models: saves checks and memory."""
@@ -132,7 +133,7 @@ class BeamGenerator(SequenceGenerator):
     def _fuses_lm(self) -> bool:
         return self.lm_model is not None and self.lm_weight != 0
 
-    def _members(self, prepare: Any) -> list[assembly.Member]:
+    def _members(self, prepare: Callable[[Any], cache.ModelCache]) -> list[assembly.Member]:
         named = self._named_models()
         is_fast = engines.choose_fast(named, self.options.engine)
         return [
@@ -175,7 +176,7 @@ class BeamGenerator(SequenceGenerator):
     def _as_fairseq(self, hypothesis: Hypothesis, source: np.ndarray | None) -> dict[str, Any]:
         tokens, token_scores, attention = hypothesis.path
         aligned: Any = _NOTHING
-        if source is not None and len(tokens) and hypothesis.score > -np.inf:
+        if source is not None and hypothesis.score > -np.inf:
             if attention is None:
                 raise UsageError("--print-alignment needs a model that reports its attention")
             if self.options.print_alignment == "soft":

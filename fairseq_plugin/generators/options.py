@@ -63,6 +63,8 @@ class GenerationOptions(GenerationConfig):
         for name in ("max_len_a", "lenpen", "lm_weight", "temperature"):
             if math.isinf(getattr(self, name)):
                 raise UsageError(f"{flag(name)} must be finite")
+        if self.min_len > self.max_len_b and not (self.max_len_a or self.match_source_len):
+            raise UsageError(f"--min-len {self.min_len} is more than --max-len-b {self.max_len_b}")
         searches = self.changed(
             "sampling", "diverse_beam_groups", "diversity_rate", "match_source_len", "constraints"
         )

@@ -37,7 +37,15 @@ def load_models(cfg: Any, task: Any, overrides: dict[str, Any]) -> tuple[list[An
     return models, saved_cfg
 
 
-def load_language_model(path: str, task: Any, overrides: dict[str, Any]) -> Any:
+def language_model(path: str, task: Any, overrides: dict[str, Any]) -> Any:
+    """Kept on the task, since the hub asks for it on every call."""
+    loaded = vars(task).setdefault("_language_models", {})
+    if path not in loaded:
+        loaded[path] = _load_language_model(path, task, overrides)
+    return loaded[path]
+
+
+def _load_language_model(path: str, task: Any, overrides: dict[str, Any]) -> Any:
     data = task.cfg.data
     if not os.path.exists(os.path.join(utils.split_paths(data)[0], "dict.txt")):
         raise UsageError(f"--lm-path needs the language model's dictionary as dict.txt in {data}")
@@ -47,14 +55,6 @@ def load_language_model(path: str, task: Any, overrides: dict[str, Any]) -> Any:
     if model.decoder.dictionary.symbols != task.target_dictionary.symbols:
         raise UsageError(f"--lm-path: dict.txt in {data} differs from the target dictionary")
     return model
-
-
-def language_model(path: str, task: Any) -> Any:
-    """Kept on the task, for the hub, which asks on every call."""
-    loaded = vars(task).setdefault("_language_models", {})
-    if path not in loaded:
-        loaded[path] = load_language_model(path, task, {})
-    return loaded[path]
 
 
 def _load(path: str, **how: Any) -> tuple[Any, Any]:

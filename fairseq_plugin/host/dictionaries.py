@@ -9,7 +9,8 @@ from fairseq.file_io import PathManager
 
 from fairseq_plugin.errors import UsageError
 
-ENTRY = re.compile(r"(.*?)[ \t]+([-+]?\d+)(?:[ \t]+(#fairseq:overwrite))?\s*")
+# A token may itself be a space, or be empty.
+ENTRY = re.compile(r"(.+?|)[ \t]+([-+]?\d+)(?:[ \t]+(#fairseq:overwrite))?\s*")
 
 
 def install() -> None:

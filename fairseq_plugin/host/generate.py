@@ -50,7 +50,8 @@ def main(cfg: Any) -> Any:
         translator = Translator(cfg, logger)
         with one_line(f"cannot read the subset {cfg.dataset.gen_subset}"):
             dataset, batches = _batches(cfg, translator, *shard)
-        generator = translator.build_generator()
+        fusion = {"lm_model": translator.lm, "lm_weight": translator.options.lm_weight}
+        generator = translator.build_generator(extra_gen_cls_kwargs=fusion)
         with one_line("cannot set up the text processing"):
             text = Text(cfg, translator.task, generator)
             quality = Quality(cfg, text)

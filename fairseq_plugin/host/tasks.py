@@ -38,8 +38,7 @@ def build_generator(task: Any, models: Any, args: Any, *more: Any, **kwargs: Any
         stock = type(task).build_generator(task, models, args, *more, **kwargs)
         # Only fairseq-generate passes a language model on, and some tasks drop even that.
         if options.lm_path and isinstance(stock, SequenceGenerator) and stock.lm_model is None:
-            lm = (kwargs.get("extra_gen_cls_kwargs") or {}).get("lm_model")
-            lm = lm or checkpoints.language_model(options.lm_path, task)
+            lm = checkpoints.language_model(options.lm_path, task, {})
             stock.lm_model = lm.to(next(models[0].parameters())).eval()
             stock.lm_weight = options.lm_weight
         return stock

@@ -32,8 +32,8 @@ class Text:
         self.post_process = cfg.common_eval.post_process
         self.tokenizer = task.build_tokenizer(cfg.tokenizer)
         self.bpe = task.build_bpe(cfg.bpe)
-        self.eos = generator.eos
-        self.stripped = getattr(generator, "symbols_to_strip_from_output", None) or {self.eos}
+        stripped = getattr(generator, "symbols_to_strip_from_output", None)
+        self.stripped = {generator.eos} if stripped is None else stripped
         self.replacements = _read_replacements(cfg.generation.replace_unk)
 
     def encode(self, line: str) -> str:

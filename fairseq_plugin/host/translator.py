@@ -21,6 +21,7 @@ from fairseq_plugin.host import checkpoints
 
 class Translator:
     def __init__(self, cfg: Any, logger: logging.Logger):
+        self.cfg = cfg
         self.options = options = GenerationOptions.read(cfg.generation)
         _check_flags(cfg, options)
         overrides = _model_overrides(cfg.common_eval.model_overrides)
@@ -35,28 +36,22 @@ class Translator:
             self.task = tasks.setup_task(cfg.task)
         logger.info("loading model(s) from %s", cfg.common_eval.path)
         self.models, self.saved_cfg = checkpoints.load_models(cfg, self.task, overrides)
-        lm = options.lm_path and checkpoints.load_language_model(
-            options.lm_path, self.task, overrides
-        )
-        for model in filter(None, [*self.models, lm]):
+        self.lm = None
+        if options.lm_path:
+            self.lm = checkpoints.language_model(options.lm_path, self.task, overrides)
+        for model in filter(None, [*self.models, self.lm]):
             self._prepare(model, cfg)
         self.max_positions = utils.resolve_max_positions(
             self.task.max_positions(), *(model.max_positions() for model in self.models)
         )
-        self.cfg, self.lm = cfg, lm or None
 
-    def build_generator(self) -> Any:
+    def build_generator(self, **for_the_task: Any) -> Any:
         """Apart from the constructor, since a task may need its data loaded first."""
-        options = self.options
-        self.generator = self.task.build_generator(
-            self.models,
-            self.cfg.generation,
-            **self._fusion_arguments(),
-        )
+        self.generator = self.task.build_generator(self.models, self.cfg.generation, **for_the_task)
         if isinstance(self.generator, BeamGenerator):
             if any(hasattr(model, "initialize_output_tokens") for model in self.models):
                 raise UsageError("a non-autoregressive checkpoint needs --task translation_lev")
-            self.generator.wants_attention = _needs_attention(options)
+            self.generator.wants_attention = _needs_attention(self.options)
             # Someone else's task may run the models itself.
             if type(self.task).inference_step.__module__.startswith("fairseq.tasks."):
                 with self._timed():
@@ -74,11 +69,6 @@ class Translator:
                 prefix_tokens=prefix,
                 constraints=sample.get("constraints"),
             )
-
-    def _fusion_arguments(self) -> dict[str, Any]:
-        if self.lm is None:
-            return {}
-        return {"extra_gen_cls_kwargs": {"lm_model": self.lm, "lm_weight": self.options.lm_weight}}
 
     def _prepare(self, model: Any, cfg: Any) -> None:
         if cfg.common.fp16 or cfg.common.bf16:

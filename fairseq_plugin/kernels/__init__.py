@@ -39,16 +39,31 @@ class Kernels(Protocol):
 
 @functools.cache
 def for_device(device: torch.device) -> Kernels:
-    """Triton's kernels on a GPU where they run, and otherwise PyTorch's."""
+    """Triton's kernels on a GPU where they run and agree with PyTorch's, or else PyTorch's."""
     from fairseq_plugin.kernels import in_pytorch
 
     if device.type == "cuda":
         try:
             from fairseq_plugin.kernels import in_triton
 
-            in_triton.normalise(torch.zeros(1, 128, device=device))
+            torch.testing.assert_close(
+                _trial(in_triton, device), _trial(in_pytorch, device), atol=1e-2, rtol=1e-2
+            )
             return in_triton
         # Triton may be absent, lack a C compiler or reject the card, each with its own error.
         except Exception as error:
             logger.warning("decoding without Triton kernels or CUDA graphs: %r", error)
     return in_pytorch
+
+
+def _trial(kernels: Kernels, device: torch.device) -> list[Tensor]:
+    """Each operation once, on small inputs."""
+    memory = torch.arange(80 * 128, dtype=torch.float32, device=device).sin().view(80, 128)
+    cells = torch.arange(80, device=device).view(1, 2, 40)
+    plan = kernels.plan_attention(cells, torch.tensor([37], device=device), 2, memory)
+    queries, residual = (half.contiguous() for half in memory[:2].chunk(2, 1))
+    mixed = kernels.attend(queries, memory, plan)
+    normed = kernels.add_norm(queries, residual, Norm(*residual, 1e-5))
+    logits = memory[:2].clone()
+    normaliser = kernels.normalise(logits)
+    return [mixed, *normed, logits - normaliser.unsqueeze(1)]

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from fairseq.models import BaseFairseqModel
 from torch import nn
 
@@ -62,6 +63,8 @@ def obstacle(model: Any) -> str | None:
         is not BaseFairseqModel.get_normalized_probs_scriptable
     ):
         return "it has its own get_normalized_probs"
+    if torch.is_autocast_enabled(next(decoder.parameters()).device.type):
+        return "autocast is on"
     if decoder.quant_noise is not None:
         return "it has quantisation noise"
     for name, module in decoder.named_modules(prefix="decoder"):
@@ -75,6 +78,8 @@ def obstacle(model: Any) -> str | None:
 def _module_obstacle(module: nn.Module) -> str | None:
     if _class_name(module) not in PARTS:
         return f"is a {type(module).__name__}"
+    if module.training:
+        return "is in training mode"
     if module._forward_hooks or module._forward_pre_hooks:
         return "has a forward hook"
     # Activation checkpointing replaces `forward` too, but computes the same.

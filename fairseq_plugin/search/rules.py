@@ -31,13 +31,16 @@ class ForcePrefix(Rule):
         self.width = capacity.prefix_width
         # The last column stays pad, for all the steps after the prefix.
         self.prefix = torch.full((capacity.slots, self.width + 1), pad, device=capacity.device)
+        self.longest = 0
 
     def load(self, batch: Batch) -> None:
+        # At least 1, or a graph captured without a prefix would leave the rule out for good.
+        self.longest = min(self.width, max(1, batch.prefix.size(1)))
         self.prefix.fill_(self.pad)
         self.prefix[: len(batch), : batch.prefix.size(1)] = batch.prefix
 
     def apply(self, scores: Scores, beam: Beam, trellis: Trellis, window: Window) -> None:
-        if window.first_step < self.width:
+        if window.first_step < self.longest:
             tokens = self.prefix[beam.slots, beam.steps.clamp(max=self.width)]
             scores.force(tokens, tokens != self.pad)
 

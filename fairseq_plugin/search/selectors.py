@@ -41,7 +41,7 @@ class TopK:
             sums = torch.cat([sums, forced_sums], 1)
             entries = torch.cat([entries, row_starts + forced.tokens], 1)
 
-        best = _without_nan(sums).topk(min(self.count, sums.size(1)))
+        best = _without_nan(sums.float()).topk(min(self.count, sums.size(1)))
         entries = entries.gather(1, best.indices)
         return Candidates(best.values, entries % vocabulary, entries // vocabulary)
 
