@@ -2,6 +2,7 @@ import re
 import zipfile
 from argparse import Namespace
 from fractions import Fraction
+from inspect import unwrap
 
 import numpy as np
 import pytest
@@ -17,8 +18,7 @@ from fairseq_plugin.errors import UsageError
 
 restricted = pytest.mark.skipif(
     not compat.tried.get("safe_checkpoints")
-    or "weights_only"
-    in str(checkpoint_utils.load_checkpoint_to_cpu.__wrapped__.__code__.co_consts),
+    or "weights_only" in str(unwrap(checkpoint_utils.load_checkpoint_to_cpu).__code__.co_consts),
     reason="this torch or this fairseq does not load with weights_only",
 )
 both_formats = pytest.mark.parametrize("zipped", [True, False], ids=["zip", "old format"])

@@ -8,6 +8,7 @@ def test_mbart_is_prepared_trained_resumed_and_decoded(python, tmp_path):
     (tmp_path / "text.de").write_text("x y z\ny x\nz\n")
     task = "data-bin --cpu --num-workers 0 -s en -t de"
     task += " --task translation_from_pretrained_bart --langs en,de"
+    task += " --required-batch-size-multiple 1"  # or git main drops so small a batch
     shape = " ".join(
         f"--{side}-layers 1 --{side}-embed-dim 16 --{side}-ffn-embed-dim 16"
         f" --{side}-attention-heads 2"
