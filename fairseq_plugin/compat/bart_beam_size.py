@@ -17,7 +17,8 @@ def apply() -> bool:
 
     @functools.wraps(forward)
     def forward_without_beams(model: Any, *args: Any, **kwargs: Any) -> Any:
-        attentions = (getattr(layer, "encoder_attn", None) for layer in model.decoder.layers)
+        layers = model.decoder.layers
+        attentions: list[Any] = [getattr(layer, "encoder_attn", None) for layer in layers]
         beams = {each: each.beam_size for each in attentions if getattr(each, "beam_size", 1) > 1}
         for attention in beams:
             attention.beam_size = 1
