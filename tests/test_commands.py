@@ -200,6 +200,19 @@ def test_the_real_command_with_and_without_the_user_dir(zoo):
     )
 
 
+def test_hydra_keys_equal_the_flags(zoo, run, tmp_path):
+    path = zoo.path("postnorm:prenorm")
+    keys = [f"task.data={zoo.data}", f"common_eval.path='{path}'", "common.cpu=true"]
+    keys += ["decoder=beam", "generation.max_len_b=12", "generation.ensemble_weights=[3,1]"]
+    keys += ["generation.ensemble_mode=logprobs", "generation.print_alignment=hard"]
+    command = Path(sys.executable).with_name("fairseq-hydra-generate")
+    lines = subprocess.check_output([command, *keys], text=True, cwd=tmp_path).splitlines()
+    flags = "--ensemble-weights 3,1 --ensemble-mode logprobs --print-alignment".split()
+    expected = run("generate", zoo.data, "--path", path, *SHORT, *flags)
+    assert_same_lines([line for line in lines if " | " not in line], expected)
+    assert not list(tmp_path.iterdir())
+
+
 def test_one_call_enables_it_from_another_user_dir_and_errors_are_one_line(zoo, tmp_path):
     (tmp_path / "user_dir").mkdir()
     (tmp_path / "user_dir/__init__.py").write_text("import fairseq_plugin\nfairseq_plugin.enable()")

@@ -92,14 +92,6 @@ def test_eval_bleu_validates_with_our_search_as_training_goes_on(zoo, tmp_path, 
     assert first != second
 
 
-def test_options_are_flags_and_hydra_keys():
-    flags = "x --generator beam --engine generic --ensemble-mode logprobs --ensemble-weights 2,1"
-    args = parsers.parse_args_and_arch(parsers.get_generation_parser(), flags.split())
-    generation = convert_namespace_to_omegaconf(args).generation  # composed by Hydra
-    assert (generation.generator, generation.engine) == ("beam", "generic")
-    assert (generation.ensemble_mode, generation.ensemble_weights) == ("logprobs", "2,1")
-
-
 def test_others_can_register_generators(zoo, monkeypatch):
     monkeypatch.setattr(registry, "_factories", dict(registry._factories))
     monkeypatch.setattr(registry, "_automatic", list(registry._automatic))

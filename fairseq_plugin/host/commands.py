@@ -27,6 +27,10 @@ def install() -> None:
         warn("only the last --user-dir counts: call fairseq_plugin.enable() from your own instead")
 
 
+def error_line(error: UsageError) -> str:
+    return "error: " + " ".join(str(error).split())
+
+
 def _imported_commands() -> list[tuple[str, ModuleType]]:
     """By their own names, which under `python -m` are not those in `sys.modules`."""
     modules = [
@@ -50,6 +54,6 @@ def _one_line_for_usage_errors(
     usual: Any, kind: type[BaseException], error: BaseException, trace: TracebackType | None
 ) -> None:
     if isinstance(error, UsageError) and not logging.getLogger().isEnabledFor(logging.DEBUG):
-        print("error:", " ".join(str(error).split()), file=sys.stderr)
+        print(error_line(error), file=sys.stderr)
     else:
         usual(kind, error, trace)

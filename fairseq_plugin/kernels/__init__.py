@@ -63,7 +63,7 @@ def _trial(kernels: Kernels, device: torch.device) -> list[Tensor]:
     plan = kernels.plan_attention(cells, torch.tensor([37], device=device), 2, memory)
     queries, residual = (half.contiguous() for half in memory[:2].chunk(2, 1))
     mixed = kernels.attend(queries, memory, plan)
-    normed = kernels.add_norm(queries, residual, Norm(*residual, 1e-5))
+    normed = kernels.add_norm(queries, residual, Norm(residual[0], residual[1], 1e-5))
     logits = memory[:2].clone()
     normaliser = kernels.normalise(logits)
     return [mixed, *normed, logits - normaliser.unsqueeze(1)]
