@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from fairseq.data import data_utils
 
 from fairseq_plugin.cli import user_dir
 
@@ -108,6 +109,17 @@ def test_shards_divide_the_work(generate):
     assert {key: line for shard in shards for key, line in shard.items()} == column(generate(), "H")
 
 
+def test_a_last_batch_is_kept_where_fairseq_would_drop_it(generate, monkeypatch):
+    batch_by_size = data_utils.batch_by_size
+
+    def as_in_git_main(*args, required_batch_size_multiple, **kwargs):
+        batches = batch_by_size(*args, **kwargs)
+        return batches[:-1] if len(batches[-1]) % required_batch_size_multiple else batches
+
+    monkeypatch.setattr(data_utils, "batch_by_size", as_in_git_main)
+    assert len(column(generate("--batch-size", 8), "H")) == 20
+
+
 @pytest.mark.parametrize("flag", ["--fp16", "--bf16"])
 def test_half_precision_is_applied(generate, flag):
     exact, rough = (column(generate("--max-len-b", 1, *more), "H", 1) for more in ([], [flag]))
@@ -207,7 +219,7 @@ def test_hydra_keys_equal_the_flags(zoo, run, tmp_path):
     keys += ["generation.ensemble_mode=logprobs", "generation.print_alignment=hard"]
     command = Path(sys.executable).with_name("fairseq-hydra-generate")
     lines = subprocess.check_output([command, *keys], text=True, cwd=tmp_path).splitlines()
-    flags = "--ensemble-weights 3,1 --ensemble-mode logprobs --print-alignment".split()
+    flags = ["--ensemble-weights", "3,1", "--ensemble-mode", "logprobs", "--print-alignment"]
     expected = run("generate", zoo.data, "--path", path, *SHORT, *flags)
     assert_same_lines([line for line in lines if " | " not in line], expected)
     assert not list(tmp_path.iterdir())

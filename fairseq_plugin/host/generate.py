@@ -8,7 +8,9 @@ from argparse import Namespace
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TextIO
 
+import numpy as np
 from fairseq import utils
+from fairseq.data import data_utils
 from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 from fairseq.logging import progress_bar
 
@@ -122,7 +124,7 @@ def _batches(cfg: Any, translator: Translator, shards: int, shard: int) -> tuple
         max_sentences=cfg.dataset.batch_size,
         max_positions=translator.max_positions,
         ignore_invalid_inputs=cfg.dataset.skip_invalid_size_inputs_valid_test,
-        required_batch_size_multiple=cfg.dataset.required_batch_size_multiple,
+        required_batch_size_multiple=_batch_multiple(cfg.dataset.required_batch_size_multiple),
         seed=cfg.common.seed,
         num_shards=shards,
         shard_id=shard,
@@ -135,6 +137,12 @@ def _batches(cfg: Any, translator: Translator, shards: int, shard: int) -> tuple
         log_interval=cfg.common.log_interval,
         default_log_format="simple" if cfg.common.no_progress_bar else "tqdm",
     )
+
+
+def _batch_multiple(wanted: int) -> int:
+    """fairseq's git main drops a last batch that is not a multiple. No sentence may go missing."""
+    kept = data_utils.batch_by_size(np.arange(1), lambda _: 1, required_batch_size_multiple=wanted)
+    return wanted if len(kept) else 1
 
 
 def _prefix(sample: dict[str, Any], size: int) -> Any:
