@@ -51,12 +51,12 @@ def test_models_can_still_be_copied_and_freed(zoo):
     assert weights() is None
 
 
-@pytest.mark.parametrize("changed", [0, 1])
-def test_weights_changed_behind_torchs_back_are_noticed(zoo, changed):
+@pytest.mark.parametrize(("changed", "part"), [(0, "decoder"), (1, "decoder"), (0, "encoder")])
+def test_weights_changed_behind_torchs_back_are_noticed(zoo, changed, part):
     task, models = zoo.load("wide:postnorm")
     generator = build(task, models)
     before = generator.generate(models, zoo.sample())
-    models[changed].decoder.layers[0].self_attn.v_proj.weight.data.neg_()
+    getattr(models[changed], part).layers[0].self_attn.v_proj.weight.data.neg_()
     after = generator.generate(models, zoo.sample())
     assert texts(after) != texts(before)
     assert_same(after, decode(task, models, zoo.sample(), generator="stock"))
@@ -146,6 +146,29 @@ def test_a_changed_model_takes_the_generic_engine_with_one_line(zoo, caplog, cha
     for _ in range(2):
         assert_same(generator(zoo.sample()), stock)
     assert caplog.messages.count(f"model 1 runs on the generic engine: {reason}") == 1
+
+
+def test_a_changed_encoder_runs_as_it_is_in_front_of_the_fast_decoder(zoo):
+    task, models = zoo.load("postnorm")
+    generator = build(task, models, engine="fast")
+    before = generator(zoo.sample())
+    assert cache.cache_of(models[0]).encoder is not None
+    models[0].encoder.layers[0].fc1.register_forward_hook(lambda module, inputs, output: -output)
+    assert texts(generator(zoo.sample())) != texts(before)
+    assert_same(generator(zoo.sample()), decode(task, models, zoo.sample(), generator="stock"))
+
+
+def test_a_source_may_bring_its_own_embeddings(zoo):
+    task, models = zoo.load("postnorm")
+    sample = zoo.sample()
+    torch.manual_seed(0)
+    sample["net_input"]["token_embeddings"] = torch.randn(20, 10, 24) / 5
+    assert_same(decode(task, models, sample), decode(task, models, sample, generator="stock"))
+
+
+def test_a_source_past_the_learned_positions_is_refused(zoo):
+    with pytest.raises(fairseq_plugin.UsageError, match="longer than the model's 1024 positions"):
+        decode(*zoo.load("prenorm"), {"net_input": {"src_tokens": torch.full((1, 1025), 5)}})
 
 
 def test_autocast_and_training_mode_take_the_generic_engine(zoo, caplog):

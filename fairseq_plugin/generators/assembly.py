@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fairseq_plugin import kernels
+from fairseq_plugin.generators import samples
 from fairseq_plugin.generators.cache import ModelCache
 from fairseq_plugin.kernels import in_pytorch
 from fairseq_plugin.scorers.generic import GenericScorer
@@ -49,6 +50,11 @@ class Settings:
 class Member(NamedTuple):
     model: Any
     cache: ModelCache | None  # None on the generic engine
+
+    def encode(self, net_input: samples.NetInput) -> Any:
+        if self.cache and self.cache.encoder:
+            return self.cache.encoder(net_input)
+        return samples.encode(self.model, net_input)
 
 
 def decode(

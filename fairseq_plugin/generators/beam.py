@@ -116,7 +116,7 @@ class BeamGenerator(SequenceGenerator):
         ]
         if not limits:
             return []
-        encodings = [samples.encode(member.model, net_input) for member in members]
+        encodings = [member.encode(net_input) for member in members]
         widths = (source_width(e) for e, m in zip(encodings, members, strict=True) if m.cache)
         batch = Batch(encodings, max(widths, default=0), limits, start_token, prefix)
         return assembly.decode(members, settings, batch, samples.source(net_input).device)

@@ -7,13 +7,16 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
+from fairseq_plugin.scorers.admission import has_plain_encoder
+from fairseq_plugin.scorers.encoder import TransformerEncoder
 from fairseq_plugin.scorers.weights import DecoderWeights
 from fairseq_plugin.search.runners import Runner
 
 
 class ModelCache:
-    def __init__(self, weights: DecoderWeights, fingerprint: object):
-        self.weights = weights
+    def __init__(self, model: Any, fingerprint: object):
+        self.weights = DecoderWeights(model.decoder)
+        self.encoder = TransformerEncoder(model.encoder) if has_plain_encoder(model) else None
         self.fingerprint = fingerprint
         # A search is filed under its first model, and its buffers serve one thread at a time.
         self.lock = threading.Lock()
@@ -27,10 +30,10 @@ _caches: WeakKeyDictionary[nn.Module, ModelCache] = WeakKeyDictionary()
 
 def cache_of(model: Any) -> ModelCache:
     """The model's cache, made anew if its weights have changed or moved."""
-    fingerprint = _fingerprint(model.decoder)
+    fingerprint = _fingerprint(_fast_parts(model))
     cache = _caches.get(model)
     if cache is None or cache.fingerprint != fingerprint:
-        cache = _caches[model] = ModelCache(DecoderWeights(model.decoder), fingerprint)
+        cache = _caches[model] = ModelCache(model, fingerprint)
         can_train = not getattr(model, "_is_generation_fast", False)
         if can_train and _forget_when_training not in model._forward_pre_hooks.values():
             model.register_forward_pre_hook(_forget_when_training)
@@ -38,18 +41,26 @@ def cache_of(model: Any) -> ModelCache:
 
 
 def take_weights(model: Any) -> ModelCache:
-    """Arrange the weights and free the originals. fairseq cannot run the decoder after this."""
-    cache = ModelCache(DecoderWeights(model.decoder), fingerprint=None)
-    shared = {id(each) for each in model.encoder.parameters()} if hasattr(model, "encoder") else ()
-    for parameter in model.decoder.layers.parameters():
-        if id(parameter) not in shared:
+    """Arrange the weights and free the originals. fairseq cannot run the model after this."""
+    cache = ModelCache(model, fingerprint=None)
+    parts = _fast_parts(model)
+    others = nn.ModuleList(child for child in model.children() if child not in parts)
+    still_used = {id(parameter) for parameter in others.parameters()}
+    for parameter in nn.ModuleList(part.layers for part in parts).parameters():
+        if id(parameter) not in still_used:
             parameter.data = parameter.new_empty(0)
     return cache
 
 
-def _fingerprint(decoder: nn.Module) -> object:
+def _fast_parts(model: Any) -> list[Any]:
+    return [model.decoder, model.encoder] if has_plain_encoder(model) else [model.decoder]
+
+
+def _fingerprint(parts: list[Any]) -> object:
     """Reads every weight: fairseq's optimisers write through `.data`, which no counter sees."""
-    weights = [parameter.detach() for parameter in decoder.parameters()]
+    # Only leaves: an encoder layer's own parameters are stale copies, which nothing reads.
+    leaves = (module for part in parts for module in part.modules() if not module._modules)
+    weights = [parameter.detach() for parameter in nn.ModuleList(leaves).parameters()]
     # A plain sum would miss swapped entries, and signs that flip in pairs.
     widest = max(weight.size(-1) for weight in weights)
     probe = torch.arange(widest, device=weights[0].device).cos().to(weights[0].dtype)

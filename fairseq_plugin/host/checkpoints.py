@@ -1,5 +1,6 @@
 """Loads checkpoints, and turns each way in which that fails into one line."""
 
+import gc
 import os
 import re
 import traceback
@@ -67,6 +68,7 @@ def _load(path: str, **how: Any) -> tuple[Any, Any]:
     # Unpickling a damaged file can raise nearly anything.
     except Exception as error:
         raise UsageError(_explain(path, error)) from error
+    gc.collect()  # fairseq leaves the whole checkpoint in a reference cycle
     _verify(path)
     return model, saved_cfg
 

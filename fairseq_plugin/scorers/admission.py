@@ -13,7 +13,13 @@ DECODERS = {
     "fairseq.models.speech_to_text.s2t_transformer.TransformerDecoderScriptable",
     "fairseq.models.speech_to_text.convtransformer.TransformerDecoderNoExtra",
 }
-PARTS = DECODERS | {
+ENCODERS = {
+    "fairseq.models.transformer.transformer_encoder.TransformerEncoder",
+    "fairseq.models.transformer.transformer_encoder.TransformerEncoderBase",
+}
+PARTS = {
+    *DECODERS,
+    *ENCODERS,
     "fairseq.modules.fairseq_dropout.FairseqDropout",
     "fairseq.modules.layer_drop.LayerDropModuleList",
     "fairseq.modules.layer_norm.FusedLayerNorm",
@@ -22,6 +28,8 @@ PARTS = DECODERS | {
     "fairseq.modules.sinusoidal_positional_embedding.SinusoidalPositionalEmbedding",
     "fairseq.modules.transformer_layer.TransformerDecoderLayer",
     "fairseq.modules.transformer_layer.TransformerDecoderLayerBase",
+    "fairseq.modules.transformer_layer.TransformerEncoderLayer",
+    "fairseq.modules.transformer_layer.TransformerEncoderLayerBase",
     "torch.nn.modules.container.ModuleList",
     "torch.nn.modules.linear.Linear",
     "torch.nn.modules.normalization.LayerNorm",
@@ -73,6 +81,17 @@ def obstacle(model: Any) -> str | None:
     if any((layer.encoder_attn is None) == hasattr(model, "encoder") for layer in decoder.layers):
         return "its encoder and its attention to one do not come together"
     return None
+
+
+def has_plain_encoder(model: Any) -> bool:
+    """Whether the fast engine can run the encoder too. If not, fairseq runs it."""
+    encoder: Any = getattr(model, "encoder", None)
+    return (
+        _class_name(encoder) in ENCODERS
+        and len(encoder.layers) > 0
+        and encoder.quant_noise is None
+        and not any(map(_module_obstacle, encoder.modules()))
+    )
 
 
 def _module_obstacle(module: nn.Module) -> str | None:

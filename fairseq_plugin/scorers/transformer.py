@@ -27,15 +27,12 @@ class TransformerScorer:
         self.member = member
         self.kernels = kernels
         self.temperature = temperature
-        self.positions = weights.positions(capacity.positions)
+        self.positions = weights.embedding.positions(capacity.positions)
 
         # Keys and values, by block. A CPU commits their pages only as steps reach them.
         def memories(kind: type, rows: int) -> dict[int, Tensor]:
-            return {
-                index: weights.embedding.new_empty(rows, 2 * weights.width)
-                for index, (block, _) in enumerate(weights.blocks)
-                if isinstance(block, kind)
-            }
+            table, width = weights.embedding.table, weights.embedding.width
+            return {i: table.new_empty(rows, 2 * width) for i in weights.layers.indices(kind)}
 
         self.past = memories(SelfAttention, capacity.cells)
         self.source = memories(SourceAttention, capacity.slots * capacity.source_width)
@@ -55,7 +52,7 @@ class TransformerScorer:
         sentences, width = is_padding.shape
         columns = is_padding.byte().argsort(dim=1, stable=True)
         states = states.gather(1, columns.unsqueeze(2).expand_as(states)).flatten(0, 1)
-        for index, (block, _) in enumerate(self.weights.blocks):
+        for index, (block, _) in enumerate(self.weights.layers.blocks):
             if isinstance(block, SourceAttention):
                 self.source[index][: len(states)] = block.key_value(states)
         rows = torch.arange(len(states), device=states.device)
@@ -64,38 +61,30 @@ class TransformerScorer:
         self.source_lengths[:sentences] = width - is_padding.sum(1)
 
     def score(self, beam: Beam, trellis: Trellis, window: Window) -> Scores:
-        weights, kernels, width = self.weights, self.kernels, self.weights.width
+        weights, kernels = self.weights, self.kernels
+        width, heads = weights.embedding.width, weights.layers.heads
         cells = beam.cells.reshape(-1)
         lineage = beam.lineage[:, :, : window.last_step + 1]
-        past_plan = kernels.plan_attention(lineage, beam.steps + 1, weights.heads, self.past[0])
+        past_plan = kernels.plan_attention(lineage, beam.steps + 1, heads, self.past[0])
         if self.source:
             rows = self.source_rows[:, : window.source_width][beam.slots]
             rows = rows.unsqueeze(1).expand(*beam.cells.shape, -1)
             lengths = self.source_lengths[beam.slots]
-            source_plan = kernels.plan_attention(rows, lengths, weights.heads, self.source[1])
-
+            source_plan = kernels.plan_attention(rows, lengths, heads, self.source[1])
         attention = None
-        hidden = residual = self._embed(beam)
-        if weights.first_norm:
-            hidden = in_pytorch.layer_norm(hidden, weights.first_norm)
-        for index, (block, norm) in enumerate(weights.blocks):
-            if isinstance(block, SelfAttention):
-                projected = block.query_key_value(hidden)
-                self.past[index].index_copy_(0, cells, projected[:, width:])
-                hidden = kernels.attend(projected[:, :width], self.past[index], past_plan)
-            elif isinstance(block, SourceAttention):
-                queries = block.query(hidden)
-                hidden = kernels.attend(queries, self.source[index], source_plan)
-                if index == self.reporting_block:
-                    attention = self._attention(queries, beam, window)
-            else:
-                hidden = block.expand(hidden)
-            if norm is None:
-                hidden = residual = block.output(hidden).add_(residual)
-            else:
-                total, hidden = kernels.add_norm(block.output(hidden), residual, norm)
-                residual = total if weights.is_pre_norm else hidden
 
+        def attend(block: int, projected: Tensor) -> Tensor:
+            nonlocal attention
+            if block in self.past:
+                self.past[block].index_copy_(0, cells, projected[:, width:])
+                return kernels.attend(projected[:, :width], self.past[block], past_plan)
+            if block == self.reporting_block:
+                attention = self._attention(projected, beam, window)
+            return kernels.attend(projected, self.source[block], source_plan)
+
+        embedded = weights.embedding.table.index_select(0, beam.tokens.reshape(-1))
+        hidden = weights.embedding(embedded, self.positions[beam.steps])
+        hidden = weights.layers(hidden, kernels, attend)
         if weights.project_out:
             hidden = weights.project_out(hidden)
         logits = weights.vocabulary_projection(hidden)
@@ -105,18 +94,6 @@ class TransformerScorer:
         # [B * K, ...] -> [B, K, ...]
         shape = beam.cells.shape
         return Scores(logits.view(*shape, -1), normaliser.view(shape), attention)
-
-    def _embed(self, beam: Beam) -> Tensor:
-        weights = self.weights
-        hidden = weights.embedding.index_select(0, beam.tokens.reshape(-1))
-        hidden.mul_(weights.embedding_scale)
-        if weights.project_in:
-            hidden = weights.project_in(hidden)
-        # [B * K, D] -> [B, K, D]
-        hidden.view(*beam.tokens.shape, -1).add_(self.positions[beam.steps].unsqueeze(1))
-        if weights.embedding_norm:
-            hidden = in_pytorch.layer_norm(hidden, weights.embedding_norm)
-        return hidden
 
     def _attention(self, queries: Tensor, beam: Beam, window: Window) -> Tensor:
         """The last layer's attention, averaged over heads, in the padded batch's columns."""
@@ -129,7 +106,7 @@ class TransformerScorer:
             self.source[max(self.source)],
             rows,
             self.source_lengths[beam.slots],
-            self.weights.heads,
+            self.weights.layers.heads,
         )
         columns = columns.unsqueeze(1).expand_as(by_position)
         # Added, since the columns past the batch's width are stale. Their weights are zero.
