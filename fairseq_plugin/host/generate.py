@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TextIO
 
 import numpy as np
 from fairseq import utils
-from fairseq.data import data_utils
+from fairseq.data import LanguagePairDataset, data_utils
 from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 from fairseq.logging import progress_bar
 
@@ -118,6 +118,10 @@ def _batches(cfg: Any, translator: Translator, shards: int, shard: int) -> tuple
     task = translator.task
     task.load_dataset(cfg.dataset.gen_subset, task_cfg=translator.saved_cfg.task)
     dataset = task.dataset(cfg.dataset.gen_subset)
+    workers = cfg.dataset.num_workers
+    # Text takes no time to batch, and after a fork each page that decoding writes is copied first.
+    if workers == 1 and type(dataset) is LanguagePairDataset:
+        workers = 0
     epochs = task.get_batch_iterator(
         dataset=dataset,
         max_tokens=cfg.dataset.max_tokens,
@@ -128,7 +132,7 @@ def _batches(cfg: Any, translator: Translator, shards: int, shard: int) -> tuple
         seed=cfg.common.seed,
         num_shards=shards,
         shard_id=shard,
-        num_workers=cfg.dataset.num_workers,
+        num_workers=workers,
         data_buffer_size=cfg.dataset.data_buffer_size,
     )
     return dataset, progress_bar.progress_bar(
