@@ -12,7 +12,7 @@ needs = $(addprefix $(VENV)/.installed-,$(1))
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 endif
 
-.PHONY: test test-gpu demo bench lint
+.PHONY: test test-gpu demo bench bench-beam bench-refine lint
 .NOTPARALLEL:
 
 test: $(call needs,test speech triton)
@@ -25,8 +25,13 @@ test-gpu: $(call needs,test triton)
 demo: $(call needs,plugin)
 	$(RUN) -m benchmarks.demo
 
-bench: $(call needs,bench)
+bench: bench-beam bench-refine
+
+bench-beam: $(call needs,bench)
 	$(RUN) -m benchmarks.run $(ARGS)
+
+bench-refine: $(call needs,bench)
+	$(RUN) -m benchmarks.refine $(ARGS)
 
 lint: $(call needs,lint)
 	$(RUN) -m ruff check .

@@ -58,8 +58,42 @@ def test_flags(refused, flags, cause):
 def test_models_that_do_not_suit(zoo, refused):
     lstm = refused("--path", zoo.path("postnorm:lstm"), "--engine", "fast")
     assert lstm == "--engine fast cannot run model 2: its decoder is a LSTMDecoder"
-    assert "--task translation_lev" in refused("--path", zoo.path("cmlm"))
     assert "is not a language model" in refused("--lm-path", zoo.path("lstm"), "--lm-weight", 1)
+
+
+RERANK = "--iter-decode-with-external-reranker"
+
+
+@pytest.mark.parametrize(
+    ("names", "flags", "cause"),
+    [
+        (
+            "cmlm",
+            "--nbest 3 --iter-decode-with-beam 2",
+            "--nbest 3 is more than --iter-decode-with",
+        ),
+        ("levenshtein", "--iter-decode-with-beam 2", "Model predicts no length"),
+        ("cmlm:cmlm", f"{RERANK} --iter-decode-with-beam 2", "Model: not autoregressive"),
+        ("cmlm", f"{RERANK} --iter-decode-with-beam 2", "needs a last model in --path"),
+        ("cmlm:postnorm", RERANK, "an --iter-decode-with-beam of more than 1"),
+        ("cmlm:postnorm", "", f"to rerank with the last one, pass {RERANK}"),
+        ("cmlm:postnorm", f"{RERANK} --rerank-mbr", "choose one"),
+        ("cmlm:postnorm", f"{RERANK} --generator stock", "refinement cannot be reranked"),
+        ("cmlm:crf", "", "cannot form an ensemble"),
+        ("cmlm", "--rerank-weight 2", "--rerank-weight must be from 0 to 1"),
+        ("cmlm", "--iter-decode-max-iter -1", "cannot be negative"),
+        ("cmlm", "--generator beam", "cannot run a non-autoregressive model"),
+        ("postnorm", "--generator refine", "--generator refine cannot run a TransformerModel"),
+        ("postnorm", "--task translation_lev", "a TransformerModel, which needs another --task"),
+    ],
+)
+def test_refinement_and_reranking(zoo, refused, names, flags, cause):
+    assert cause in refused("--path", zoo.path(names), *flags.split())
+
+
+def test_a_reranker_with_another_dictionary(zoo, refused):
+    message = refused("--path", zoo.path("cmlm:mbart"), RERANK, "--iter-decode-with-beam", 2)
+    assert message.startswith(f"{zoo.path('mbart')} was trained with a source dictionary of 27")
 
 
 def test_missing_checkpoints(zoo, refused, tmp_path):

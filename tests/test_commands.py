@@ -11,6 +11,7 @@ from fairseq.data import data_utils
 from fairseq_plugin.cli import user_dir
 
 DECIMAL = re.compile(r"-?\d+\.\d+(?:e-?\d+)?")
+REFINE = "--task translation_lev --iter-decode-max-iter 3 --print-step --retain-iter-history"
 SHORT = ("--max-len-b", 12)
 
 
@@ -44,7 +45,8 @@ def column(lines, letter, index=-1):
         ("postnorm", "--diverse-beam-groups 5"),
         ("postnorm", "--sampling --nbest 5 --seed 3"),
         ("postnorm", "--score-reference"),
-        ("cmlm", "--task translation_lev --print-step --retain-iter-history"),
+        ("cmlm", f"{REFINE} --iter-decode-with-beam 3"),
+        *((name, REFINE) for name in ("nat", "iterative", "crf", "insertion", "levenshtein")),
     ],
 )
 def test_generate_prints_what_stock_prints(zoo, run, names, flags):
@@ -61,6 +63,23 @@ def test_interactive_prints_what_stock_prints(zoo, run, flags):
     arguments = ["interactive", zoo.data, "--path", zoo.path("postnorm"), "--input", zoo.input]
     arguments += [*SHORT, *flags.split()]
     assert_same_lines(run(*arguments), run(*arguments, stock=True))
+
+
+@pytest.mark.parametrize("command", ["generate", "interactive"])
+def test_a_non_autoregressive_checkpoint_needs_no_task(zoo, run, command):
+    arguments = [command, zoo.data, "--path", zoo.path("cmlm:postnorm"), "--print-alignment"]
+    arguments += ["--input", zoo.input] * (command == "interactive")
+    arguments += [
+        "--iter-decode-with-beam",
+        "3",
+        "--nbest",
+        "2",
+        "--iter-decode-with-external-reranker",
+    ]
+    lines = run(*arguments)
+    assert_same_lines(lines, run(*arguments, "--task", "translation_lev"))
+    for number, text in column(lines, "H").items():
+        assert len(column(lines, "A")[number].split()) == len(text.split())
 
 
 def test_interactive_constraints_go_to_stock(zoo, run, tmp_path):
@@ -183,6 +202,7 @@ def test_replace_unk_on_a_raw_dataset(zoo, run, tmp_path):
         ("--iter-decode-max-iter 3", "--iter-decode-max-iter: no effect in a beam search"),
         ("--retain-iter-history", "--retain-iter-history: no effect in a beam search"),
         ("--lm-weight 0.5", "--lm-weight: no effect without --lm-path"),
+        ("--rerank-weight 0.5", "--rerank-weight: no effect without a reranker"),
         ("--nbest 7", "--nbest 7: a beam of 5 gives no more"),
         ("--eos-token w1", "--eos-token: no effect"),
         ("--retain-dropout", "generic engine: decoder.dropout_module retains dropout"),

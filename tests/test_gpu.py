@@ -65,3 +65,14 @@ def test_a_model_may_move_to_the_gpu_after_its_first_batch(zoo):
     expected = decode(task, models, zoo.sample())
     models[0].cuda()
     assert_same(decode(task, models, move_to_cuda(zoo.sample())), expected)
+
+
+@pytest.mark.parametrize("name", ["nat", "cmlm", "crf", "insertion", "levenshtein"])
+def test_refinement_gives_what_a_cpu_gives(zoo, name):
+    flags = {"iter_decode_max_iter": 3, "print_alignment": "hard"}
+    if name == "cmlm":
+        name = "cmlm:postnorm"
+        flags |= {"iter_decode_with_beam": 3, "iter_decode_with_external_reranker": True}
+    expected = decode(*zoo.load(name), zoo.sample(), **flags)
+    found = decode(*on_gpu(zoo, name), move_to_cuda(zoo.sample()), **flags)
+    assert_same(found, expected, tolerance=1e-3)

@@ -18,6 +18,7 @@ BOTH = f"{DECODER} {DECODER.replace('decoder', 'encoder')}"
 TRANSFORMER = f"--arch transformer {BOTH}"
 PRE_NORM = f"{TRANSFORMER} --encoder-normalize-before --decoder-normalize-before"
 LM = f"--task language_modeling --arch transformer_lm {DECODER}"
+NAT = f"--task translation_lev {BOTH} --arch"
 ARCHITECTURES = {
     "postnorm": TRANSFORMER,
     "prenorm": f"{PRE_NORM} --encoder-learned-pos --decoder-learned-pos --share-all-embeddings",
@@ -38,11 +39,17 @@ ARCHITECTURES = {
     " --decoder-out-embed-dim 16 --encoder-layers [(16,3)] --decoder-layers [(16,3)]",
     "lightconv": f"--arch lightconv {BOTH} --encoder-kernel-size-list [3,3]"
     " --decoder-kernel-size-list [3,3]",
-    "cmlm": f"--task translation_lev --arch cmlm_transformer {BOTH} --share-all-embeddings",
+    "cmlm": f"{NAT} cmlm_transformer",
     "lm": f"{LM} --decoder-input-dim 16",
     "normformer_lm": f"{LM} --scale-heads --scale-attn --scale-fc --scale-resids",
     "lstm_lm": "--task language_modeling --arch lstm_lm --decoder-embed-dim 16"
     " --decoder-out-embed-dim 16",
+    "nat": f"{NAT} nonautoregressive_transformer --src-embedding-copy --pred-length-offset",
+    "iterative": f"{NAT} iterative_nonautoregressive_transformer --decoder-learned-pos",
+    "crf": f"{NAT} nacrf_transformer --crf-beam-approx 8 --crf-lowrank-approx 4",
+    "insertion": f"{NAT} insertion_transformer",
+    "levenshtein": f"{NAT} levenshtein_transformer --early-exit 1,2,2 --no-share-discriminator",
+    "with_bos": f"{TRANSFORMER} --task translation_lev",
 }
 
 
@@ -80,14 +87,17 @@ class Zoo:
         """The `--path` for architectures joined by colons."""
         if ":" in names:
             return ":".join(map(self.path, names.split(":")))
-        words = [str(self.data), *ARCHITECTURES[names].split()]
+        kind, *more = names.split()  # any further words are flags, and give other weights
+        words = [str(self.data), *ARCHITECTURES[kind].split(), *more]
         if "language_modeling" not in words:
             words += ["-s", "xx", "-t", "yy"]
         args = options.parse_args_and_arch(options.get_training_parser(), words)
         cfg = convert_namespace_to_omegaconf(args)
-        torch.manual_seed(list(ARCHITECTURES).index(names))
+        torch.manual_seed(list(ARCHITECTURES).index(kind) + 100 * len(more))
         model = tasks.setup_task(cfg.task).build_model(cfg.model)
         randomise(model)
+        if hasattr(model, "initialize_output_tokens"):
+            make_plausible(model.decoder)
         path = self.folder / f"{names}.pt"
         state = {
             "cfg": OmegaConf.to_container(cfg, resolve=True, enum_to_str=True),
@@ -124,6 +134,21 @@ def randomise(model):
                 parameter.normal_(std=1.2 * parameter[0].numel() ** -0.5)
             else:
                 parameter.normal_(mean=float("norm" in name and "weight" in name), std=0.1)
+
+
+def make_plausible(decoder):
+    """A random non-autoregressive model would write pad, and hundreds of words."""
+    with torch.no_grad():
+        words = decoder.output_projection.weight
+        words[:2] = 0
+        if hasattr(decoder, "pool_out"):  # there pad means no insertion, and should often win
+            words[1], words[2] = 0.8 * words[2], 0
+        if hasattr(decoder, "embed_length"):
+            first = 128 if decoder.pred_length_offset else 1
+            decoder.embed_length.weight[:first] = decoder.embed_length.weight[first + 12 :] = 0
+        if hasattr(decoder, "embed_mask_ins"):
+            decoder.embed_mask_ins.weight[4:] = 0
+            decoder.embed_mask_ins.weight[:4] *= 4
 
 
 def build(task, models, **flags):

@@ -15,6 +15,7 @@ from fairseq_plugin.errors import UnsupportedError, UsageError
 from fairseq_plugin.generators import alignment, assembly, cache, engines, samples
 from fairseq_plugin.generators.options import GenerationOptions
 from fairseq_plugin.generators.registry import GeneratorRequest, register_generator
+from fairseq_plugin.scorers.admission import obstacle
 from fairseq_plugin.scorers.transformer import source_width
 from fairseq_plugin.search.endings import Hypothesis
 from fairseq_plugin.search.state import Batch
@@ -35,6 +36,8 @@ NOT_COVERED = (
 
 @register_generator("beam", auto=True)
 def build_beam(request: GeneratorRequest) -> "BeamGenerator":
+    if any(map(samples.is_refined, request.models)):
+        raise UnsupportedError("--generator beam cannot run a non-autoregressive model")
     if flags := request.options.changed(*NOT_COVERED):
         raise UnsupportedError(f"--generator beam does not cover {flags[0]}")
     stock = request.build_stock()
@@ -60,7 +63,7 @@ class BeamGenerator(SequenceGenerator):
         self.wants_attention = True
         self.owned_members: list[assembly.Member] | None = None
         self.member_weights = options.member_weights(len(self.model.models))
-        engines.choose_fast(self._named_models(), options.engine)
+        engines.choose_fast(self._named_models(), options.engine, obstacle)
         if self.min_len > (longest := self._longest()):
             raise UsageError(
                 f"--min-len {self.min_len} is more than the model's limit of {longest}"
@@ -81,7 +84,7 @@ class BeamGenerator(SequenceGenerator):
             raise UsageError("the batch has constraints, which need --constraints")
         net_input = sample["net_input"]
         source = samples.source(net_input)
-        if self.options.print_alignment and (source.dim() != 2 or source.is_floating_point()):
+        if self.options.print_alignment and not samples.is_text(source):
             raise UsageError("--print-alignment needs a source of tokens")
         prefix = source.new_empty(len(source), 0) if prefix_tokens is None else prefix_tokens
         start_token = self.eos if bos_token is None else int(bos_token)
@@ -123,11 +126,7 @@ class BeamGenerator(SequenceGenerator):
 
     def _named_models(self) -> list[tuple[str, Any]]:
         """Those that count: the ensemble's members, and then the language model."""
-        named = [
-            (f"model {index + 1}", model)
-            for index, model in enumerate(self.model.models)
-            if self.member_weights[index] > 0
-        ]
+        named = engines.counted(self.model.models, self.member_weights)
         return [*named, ("the language model", self.lm_model)] if self._fuses_lm() else named
 
     def _fuses_lm(self) -> bool:
@@ -135,7 +134,7 @@ class BeamGenerator(SequenceGenerator):
 
     def _members(self, prepare: Callable[[Any], cache.ModelCache]) -> list[assembly.Member]:
         named = self._named_models()
-        is_fast = engines.choose_fast(named, self.options.engine)
+        is_fast = engines.choose_fast(named, self.options.engine, obstacle)
         return [
             assembly.Member(model, prepare(model) if fast else None)
             for (_, model), fast in zip(named, is_fast, strict=True)

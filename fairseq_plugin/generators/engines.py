@@ -1,14 +1,21 @@
 """`--engine`: which models take the fast step, and which their own `forward`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from fairseq_plugin.errors import UsageError
 from fairseq_plugin.notices import notice
-from fairseq_plugin.scorers.admission import obstacle
 
 
-def choose_fast(models: Sequence[tuple[str, Any]], engine: str) -> list[bool]:
+def counted(models: Sequence[Any], weights: Sequence[float]) -> list[tuple[str, Any]]:
+    """The members of an ensemble that have a weight, named for messages."""
+    members = enumerate(zip(models, weights, strict=True), 1)
+    return [(f"model {number}", model) for number, (model, weight) in members if weight > 0]
+
+
+def choose_fast(
+    models: Sequence[tuple[str, Any]], engine: str, obstacle: Callable[[Any], str | None]
+) -> list[bool]:
     """For each named model, whether it runs on the fast engine."""
     if engine == "generic":
         return [False] * len(models)

@@ -21,13 +21,21 @@ def _choice(text: str, *choices: str) -> Any:
 class GenerationOptions(GenerationConfig):
     generator: str = field(
         default="auto",
-        metadata={"help": "the decoder: auto, beam, stock or a registered name (default: auto)"},
+        metadata={"help": "the decoder: auto (default), beam, refine, stock or a registered name"},
     )
     engine: str = _choice("what computes the models' steps", "auto", "fast", "generic")
     ensemble_mode: str = _choice("what an ensemble averages", "probs", "logprobs")
     ensemble_weights: Any = field(
         default=None,
         metadata={"help": "one number for each model in --path, such as 2,1 (default: equal)"},
+    )
+    length_beam: str = _choice("which lengths refinement tries", "window", "likeliest")
+    rerank_mbr: bool = field(
+        default=False, metadata={"help": "rerank hypotheses by minimum Bayes risk under chrF"}
+    )
+    rerank_weight: float = field(
+        default=1.0,
+        metadata={"help": "the reranker's share of a score, from 0 to 1; the rest is the model's"},
     )
     no_cuda_graph: bool = field(
         default=False, metadata={"help": "on a GPU, launch each step instead of replaying a graph"}
@@ -42,6 +50,10 @@ class GenerationOptions(GenerationConfig):
         options.check()
         return options
 
+    @property
+    def reranks(self) -> bool:
+        return self.rerank_mbr or self.iter_decode_with_external_reranker
+
     def changed(self, *names: str) -> list[str]:
         """The flags, among these fields, that are not at their defaults."""
         fields = self.__dataclass_fields__
@@ -54,10 +66,16 @@ class GenerationOptions(GenerationConfig):
                 raise UsageError(f"{flag(each.name)} {value} is not one of {', '.join(choices)}")
             if isinstance(value, float) and math.isnan(value):
                 raise UsageError(f"{flag(each.name)} must be a number")
-        for name in ("beam", "nbest", "temperature"):
+        for name in ("beam", "nbest", "temperature", "iter_decode_with_beam"):
             if getattr(self, name) <= 0:
                 raise UsageError(f"{flag(name)} must be greater than 0")
-        for name in ("max_len_a", "min_len", "prefix_size", "no_repeat_ngram_size"):
+        for name in (
+            "max_len_a",
+            "min_len",
+            "prefix_size",
+            "no_repeat_ngram_size",
+            "iter_decode_max_iter",
+        ):
             if getattr(self, name) < 0:
                 raise UsageError(f"{flag(name)} cannot be negative")
         for name in ("max_len_a", "lenpen", "lm_weight", "temperature"):
@@ -65,6 +83,10 @@ class GenerationOptions(GenerationConfig):
                 raise UsageError(f"{flag(name)} must be finite")
         if self.min_len > self.max_len_b and not (self.max_len_a or self.match_source_len):
             raise UsageError(f"--min-len {self.min_len} is more than --max-len-b {self.max_len_b}")
+        if not 0 <= self.rerank_weight <= 1:
+            raise UsageError("--rerank-weight must be from 0 to 1")
+        if self.rerank_mbr and self.iter_decode_with_external_reranker:
+            raise UsageError("--rerank-mbr and --iter-decode-with-external-reranker: choose one")
         searches = self.changed(
             "sampling", "diverse_beam_groups", "diversity_rate", "match_source_len", "constraints"
         )

@@ -12,7 +12,7 @@ from fairseq_plugin.notices import notice
 @dataclass(frozen=True)
 class GeneratorRequest:
     task: Any
-    models: Sequence[Any]
+    models: Sequence[Any]  # without the reranker
     options: GenerationOptions
     build_stock: Callable[[], Any]  # the generator that the task would have used
 

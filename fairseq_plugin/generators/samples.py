@@ -17,10 +17,19 @@ def source(net_input: NetInput) -> Tensor:
     raise UsageError(f"the task's batches have no src_tokens or source, only {list(net_input)}")
 
 
+def is_text(values: Tensor) -> bool:
+    return values.dim() == 2 and not values.is_floating_point()
+
+
+def is_refined(model: Any) -> bool:
+    """Whether it is non-autoregressive."""
+    return hasattr(model, "initialize_output_tokens")
+
+
 def source_lengths(net_input: NetInput, pad: int) -> list[int]:
     """The width that each sentence would have in a batch of its own."""
     values = source(net_input)
-    if values.dim() == 2 and not values.is_floating_point():
+    if is_text(values):
         return values.ne(pad).sum(1).tolist()
     if net_input.get("src_lengths") is not None:
         return net_input["src_lengths"].tolist()

@@ -3,19 +3,30 @@
 from typing import Any
 
 import torch
+from fairseq.iterative_refinement_generator import IterativeRefinementGenerator
+from fairseq.sequence_generator import SequenceGenerator
 from torch import Tensor, nn
 
-from fairseq_plugin.errors import UnsupportedError
+from fairseq_plugin.errors import UnsupportedError, UsageError
+from fairseq_plugin.generators import samples
 from fairseq_plugin.generators.registry import GeneratorRequest, register_generator
 from fairseq_plugin.search.rules import repeating_tokens
 
 
 @register_generator("stock")
 def build_stock(request: GeneratorRequest) -> Any:
-    ours = request.options.changed("engine", "ensemble_mode", "ensemble_weights")
+    ours = request.options.changed("engine", "ensemble_mode", "ensemble_weights", "length_beam")
     if ours:
         raise UnsupportedError(f"fairseq's own generator has no {ours[0]}")
     generator = request.build_stock()
+    refines = isinstance(generator, IterativeRefinementGenerator)
+    if refines and request.options.reranks:
+        raise UnsupportedError("fairseq's own refinement cannot be reranked")
+    if isinstance(generator, SequenceGenerator | IterativeRefinementGenerator):
+        for number, model in enumerate(request.models, 1):
+            if samples.is_refined(model) != refines:
+                task = "another --task" if refines else "--task translation_lev"
+                raise UsageError(f"model {number} is a {type(model).__name__}, which needs {task}")
     if getattr(generator, "repeat_ngram_blocker", None) is not None:
         size = generator.repeat_ngram_blocker.no_repeat_ngram_size
         generator.repeat_ngram_blocker = NgramBlocker(size, generator.pad)

@@ -34,6 +34,7 @@ def load_models(cfg: Any, task: Any, overrides: dict[str, Any]) -> tuple[list[An
             num_shards=shards,
         )
         _free_stale_copies(model)
+        model.training_task = saved_cfg.task
         models.append(model)
     return models, saved_cfg
 

@@ -36,7 +36,7 @@ REFINEMENT = (
     "iter_decode_force_max_iter",
     "iter_decode_max_iter",
     "iter_decode_with_beam",
-    "iter_decode_with_external_reranker",
+    "length_beam",
     "retain_iter_history",
 )
 UNUSED_BY = {
@@ -67,6 +67,8 @@ def warn_of_unused(options: GenerationOptions, generator: Any) -> None:
     for name, needed in NEEDS.items():
         if (unused := options.changed(name)) and not options.changed(needed):
             warn(f"{unused[0]}: no effect without --{needed.replace('_', '-')}")
+    if options.changed("rerank_weight") and not options.reranks:
+        warn("--rerank-weight: no effect without a reranker")
     if isinstance(generator, SequenceGenerator):
         if options.nbest > generator.beam_size:
             warn(

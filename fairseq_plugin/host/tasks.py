@@ -10,7 +10,8 @@ from typing import Any
 from fairseq import tasks
 from fairseq.sequence_generator import SequenceGenerator
 
-from fairseq_plugin.generators import registry
+from fairseq_plugin.errors import UsageError
+from fairseq_plugin.generators import registry, reranking, samples
 from fairseq_plugin.generators.options import GenerationOptions
 from fairseq_plugin.host import checkpoints, flags
 
@@ -29,6 +30,19 @@ def install() -> None:
 
 def build_generator(task: Any, models: Any, args: Any, *more: Any, **kwargs: Any) -> Any:
     options = GenerationOptions.read(args)
+    reranker: reranking.Reranker | None = None
+    if options.iter_decode_with_external_reranker:
+        if len(models) < 2:
+            raise UsageError("--iter-decode-with-external-reranker needs a last model in --path")
+        *models, last = models
+        reranker = reranking.ModelReranker(last, task.target_dictionary)
+    elif options.rerank_mbr:
+        reranker = reranking.BayesRiskReranker(task.target_dictionary)
+    if len(set(map(samples.is_refined, models))) > 1:
+        raise UsageError(
+            "autoregressive and non-autoregressive models cannot form an ensemble: "
+            "to rerank with the last one, pass --iter-decode-with-external-reranker"
+        )
     # The hub passes this to every task, and most of those that override the method reject it.
     if kwargs.get("prefix_allowed_tokens_fn", True) is None:
         del kwargs["prefix_allowed_tokens_fn"]
@@ -45,4 +59,8 @@ def build_generator(task: Any, models: Any, args: Any, *more: Any, **kwargs: Any
 
     generator = registry.build(registry.GeneratorRequest(task, models, options, build_stock))
     flags.warn_of_unused(options, generator)
-    return generator
+    if reranker is None:
+        return generator
+    if getattr(generator, "beam_size", 1) < 2:
+        raise UsageError("reranking needs a --beam or an --iter-decode-with-beam of more than 1")
+    return reranking.RerankedGenerator(generator, reranker, options.rerank_weight)

@@ -10,6 +10,7 @@ from fairseq.data import Dictionary, data_utils
 
 from fairseq_plugin.errors import UsageError
 from fairseq_plugin.generators import alignment
+from fairseq_plugin.generators.reranking import BayesRiskReranker
 
 # What argparse stores for a bare --replace-unk.
 NO_REPLACEMENT_FILE = ("", "@@ ")
@@ -35,6 +36,10 @@ class Text:
         stripped = getattr(generator, "symbols_to_strip_from_output", None)
         self.stripped = {generator.eos} if stripped is None else stripped
         self.replacements = _read_replacements(cfg.generation.replace_unk)
+        # Only these know how to undo an encoding such as GPT-2's, whose tokens are numbers.
+        reranker = getattr(generator, "reranker", None)
+        if isinstance(reranker, BayesRiskReranker) and (self.bpe or self.post_process):
+            reranker.as_text = lambda tokens: self.decode(self.target(tokens))
 
     def encode(self, line: str) -> str:
         for step in (self.tokenizer, self.bpe):

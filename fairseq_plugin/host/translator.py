@@ -11,11 +11,14 @@ from typing import Any
 import numpy as np
 import torch
 from fairseq import tasks, utils
+from fairseq.tasks.translation import TranslationTask
+from omegaconf import OmegaConf
 
 from fairseq_plugin.errors import UsageError
-from fairseq_plugin.generators import registry
+from fairseq_plugin.generators import registry, samples
 from fairseq_plugin.generators.beam import BeamGenerator
 from fairseq_plugin.generators.options import GenerationOptions
+from fairseq_plugin.generators.reranking import RerankedGenerator
 from fairseq_plugin.host import checkpoints
 
 
@@ -36,6 +39,10 @@ class Translator:
             self.task = tasks.setup_task(cfg.task)
         logger.info("loading model(s) from %s", cfg.common_eval.path)
         self.models, self.saved_cfg = checkpoints.load_models(cfg, self.task, overrides)
+        if samples.is_refined(self.models[0]) and type(self.task) is TranslationTask:
+            logger.info("the checkpoint is non-autoregressive, so the task is translation_lev")
+            settings = OmegaConf.merge(cfg.task, {"_name": "translation_lev"})
+            self.task = tasks.setup_task(settings)
         self.lm = None
         if options.lm_path:
             self.lm = checkpoints.language_model(options.lm_path, self.task, overrides)
@@ -48,14 +55,15 @@ class Translator:
     def build_generator(self, **for_the_task: Any) -> Any:
         """Apart from the constructor, since a task may need its data loaded first."""
         self.generator = self.task.build_generator(self.models, self.cfg.generation, **for_the_task)
-        if isinstance(self.generator, BeamGenerator):
-            if any(hasattr(model, "initialize_output_tokens") for model in self.models):
-                raise UsageError("a non-autoregressive checkpoint needs --task translation_lev")
-            self.generator.wants_attention = _needs_attention(self.options)
+        inner = self.generator
+        if isinstance(inner, RerankedGenerator):
+            inner = inner.inner
+        if isinstance(inner, BeamGenerator):
+            inner.wants_attention = _needs_attention(self.options)
             # Someone else's task may run the models itself.
             if type(self.task).inference_step.__module__.startswith("fairseq.tasks."):
                 with self._timed():
-                    self.generator.own_models()
+                    inner.own_models()
         return self.generator
 
     def translate(self, sample: dict[str, Any], prefix: torch.Tensor | None) -> list[list[Any]]:
@@ -109,7 +117,8 @@ def _check_flags(cfg: Any, options: GenerationOptions) -> None:
     registry.check_name(options.generator)
     if cfg.common_eval.path is None:
         raise UsageError("--path is required: it names the checkpoint")
-    options.member_weights(len(utils.split_paths(cfg.common_eval.path)))
+    paths = len(utils.split_paths(cfg.common_eval.path))
+    options.member_weights(max(1, paths - options.iter_decode_with_external_reranker))
     if options.sampling and options.nbest != options.beam:
         raise UsageError("--sampling needs --nbest to equal --beam")
     if cfg.dataset.batch_size is not None and cfg.dataset.batch_size < 1:

@@ -75,11 +75,20 @@ def obstacle(model: Any) -> str | None:
         return "autocast is on"
     if decoder.quant_noise is not None:
         return "it has quantisation noise"
-    for name, module in decoder.named_modules(prefix="decoder"):
-        if reason := _module_obstacle(module):
-            return f"{name} {reason}"
+    if reason := layers_obstacle(model):
+        return reason
+    if reason := _module_obstacle(decoder):
+        return f"decoder {reason}"
     if any((layer.encoder_attn is None) == hasattr(model, "encoder") for layer in decoder.layers):
         return "its encoder and its attention to one do not come together"
+    return None
+
+
+def layers_obstacle(model: Any) -> str | None:
+    """Why some part inside the decoder has to be called as it is, or None."""
+    for name, module in list(model.decoder.named_modules(prefix="decoder"))[1:]:
+        if reason := _module_obstacle(module):
+            return f"{name} {reason}"
     return None
 
 

@@ -31,10 +31,11 @@ class GenericScorer:
 
     def load(self, batch: Batch) -> None:
         self.state: dict[str, Any] = {}
-        # A copy, since some encoders reorder in place and the batch may have more parts.
-        self.encoding = copy.deepcopy(batch.encodings[self.member])
         self.slots = torch.arange(len(batch), device=self.capacity.device)
-        self._select_encoding(batch.first + self.slots.repeat_interleave(self.capacity.beam_size))
+        rows = batch.first + self.slots.repeat_interleave(self.capacity.beam_size)
+        # A copy, since the batch may have more parts.
+        encoding = copy.deepcopy(batch.encodings[self.member])
+        self.encoding = select_encoding(self.model, encoding, rows)
 
     def score(self, beam: Beam, trellis: Trellis, window: Window) -> Scores:
         sentences, rows = beam.tokens.shape
@@ -75,18 +76,8 @@ class GenericScorer:
             self.model.decoder.reorder_incremental_state_scripting(self.state, order)
         # A sentence's rows share one encoding, so it moves only when sentences leave.
         if len(beam.slots) < len(self.slots):
-            self._select_encoding(order)
+            self.encoding = select_encoding(self.model, self.encoding, order)
             self.slots = beam.slots
-
-    def _select_encoding(self, order: Tensor) -> None:
-        if self.encoding is None:
-            return
-        encoder = self.model.encoder
-        reorder = encoder.reorder_encoder_out
-        # BART swaps in a method that does nothing, which would leave other parts' sentences in.
-        if reorder == getattr(encoder, "_reorder_encoder_out", None):
-            reorder = type(encoder).reorder_encoder_out.__get__(encoder)
-        self.encoding = reorder(self.encoding, order)
 
     def _pad_without_nan(self, log_probs: Tensor) -> Tensor:
         sentences, rows, vocabulary = log_probs.shape
@@ -97,6 +88,17 @@ class GenericScorer:
         real = logits[:, :, :vocabulary]
         torch.nan_to_num(log_probs.float(), nan=-torch.inf, neginf=-torch.inf, out=real)
         return logits
+
+
+def select_encoding(model: Any, encoding: Any, order: Tensor) -> Any:
+    """These rows of an encoder's output. Some encoders change the one that they are given."""
+    if encoding is None:
+        return None
+    reorder = model.encoder.reorder_encoder_out
+    # BART swaps in a method that does nothing.
+    if reorder == getattr(model.encoder, "_reorder_encoder_out", None):
+        return type(model.encoder).reorder_encoder_out(model.encoder, encoding, order)
+    return reorder(encoding, order)
 
 
 def _attention(extra: Any) -> Tensor | None:

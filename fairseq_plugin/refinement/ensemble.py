@@ -1,0 +1,67 @@
+"""The models of a refinement, as one, and the traffic between them and the host."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from fairseq_plugin.refinement.decoder import ParallelDecoder
+
+# Logits are made for this many positions at a time. On a CPU, few enough to stay in its cache.
+POSITIONS_AT_ONCE = {"cpu": 256, "cuda": 8192}
+
+Head = Callable[[ParallelDecoder, Tensor], Tensor]  # from `[N, D]` features to logits
+
+
+class Ensemble:
+    def __init__(
+        self, members: Sequence[ParallelDecoder], weights: Sequence[float], sums_probabilities: bool
+    ):
+        self.members = members
+        self.weights = weights
+        self.sums_probabilities = sums_probabilities
+        self.device = members[0].states.device
+
+    def send(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.device, non_blocking=True)
+
+    def fetch(self, *tensors: Tensor) -> list[Tensor]:
+        """The only place that waits for the device."""
+        on_gpu = self.device.type == "cuda"
+        copies = [tensor.to("cpu", non_blocking=on_gpu) for tensor in tensors]
+        if on_gpu:
+            torch.cuda.current_stream(self.device).synchronize()
+        return copies
+
+    def mix(self, logits: Sequence[Tensor]) -> Tensor:
+        """Each member's logits, which it may overwrite, to fp32 log-probabilities."""
+        members = [torch.log_softmax(each, -1, out=each) for each in map(Tensor.float, logits)]
+        if len(members) == 1:
+            return members[0]
+        weighted = zip(members, self.weights, strict=True)
+        if self.sums_probabilities:
+            return torch.stack([each + math.log(weight) for each, weight in weighted]).logsumexp(0)
+        return torch.stack([each * weight for each, weight in weighted]).sum(0)
+
+    def best(
+        self, features: Sequence[Tensor], head: Head, penalty: tuple[int, float] = (0, 0)
+    ) -> tuple[Tensor, Tensor]:
+        """The `[N]` best scores and classes. `penalty` is a class and what it loses."""
+        size = POSITIONS_AT_ONCE.get(self.device.type, POSITIONS_AT_ONCE["cuda"])
+
+        # A function, so that each chunk's logits are freed before the next one's are made.
+        def best_of(*chunks: Tensor) -> tuple[Tensor, Tensor]:
+            log_probs = self.mix(list(map(head, self.members, chunks)))
+            if penalty[1] > 0:
+                log_probs[:, penalty[0]] -= penalty[1]
+            classes = _argmax(log_probs)
+            return log_probs.gather(1, classes.unsqueeze(1)).squeeze(1), classes
+
+        scores, classes = zip(*map(best_of, *(each.split(size) for each in features)), strict=True)
+        return torch.cat(scores), torch.cat(classes)
+
+
+def _argmax(rows: Tensor) -> Tensor:
+    # numpy's is vectorised, and several times faster than torch's on a CPU.
+    return torch.from_numpy(rows.numpy().argmax(1)) if rows.is_cpu else rows.argmax(1)

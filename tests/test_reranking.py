@@ -1,0 +1,106 @@
+"""Reranking a length beam, or a beam search's n-best list."""
+
+import math
+
+import pytest
+import sacrebleu
+import torch
+from zoo import build, decode, texts
+
+from fairseq_plugin import UsageError
+from fairseq_plugin.generators import reranking
+
+BOS, EOS = 0, 2
+EXTERNAL = {"iter_decode_with_external_reranker": True}
+
+
+def sample_for(zoo, name):
+    """With `<s>` before each source, where the model's task adds one."""
+    sample = zoo.sample(slice(0, 20, 4))
+    if name == "cmlm":
+        net_input = sample["net_input"]
+        tokens = torch.nn.functional.pad(net_input["src_tokens"], (1, 0), value=1)
+        tokens[range(5), (tokens == 1).sum(1) - 1] = BOS
+        net_input.update(src_tokens=tokens, src_lengths=net_input["src_lengths"] + 1)
+    return sample
+
+
+def flags_for(name):
+    return {"iter_decode_with_beam": 4} if name == "cmlm" else {"beam": 4}
+
+
+@torch.no_grad()
+def mean_log_probability(model, source, target, with_bos):
+    source, target = (
+        torch.tensor([BOS] * with_bos + side[side[0] == BOS :]) for side in (source, target)
+    )
+    inputs = torch.cat([torch.tensor([EOS]), target[:-1]])
+    logits = model(source[None], torch.tensor([len(source)]), inputs[None])[0][0]
+    return float(logits.log_softmax(1)[range(len(target)), target].mean())
+
+
+def scores_by_text(found):
+    return {tuple(each["tokens"].tolist()): float(each["score"]) for each in found}
+
+
+def assert_ranked(found, expected):
+    assert scores_by_text(found) == pytest.approx(expected, abs=1e-4)
+    scores = [float(each["score"]) for each in found]
+    assert scores == sorted(scores, reverse=True)
+
+
+@pytest.mark.parametrize("weight", [1.0, 0.3])
+@pytest.mark.parametrize("reranker", ["prenorm", "lstm", "with_bos"])
+@pytest.mark.parametrize("name", ["cmlm", "postnorm"])
+def test_a_second_model_scores_each_hypothesis_as_it_would_alone(
+    zoo, monkeypatch, name, reranker, weight
+):
+    monkeypatch.setitem(reranking.TOKENS_AT_ONCE, "cpu", 40)
+    task, models = zoo.load(f"{name}:{reranker}")
+    sample = sample_for(zoo, name)
+    plain = decode(task, models[:1], sample, **flags_for(name))
+    encoded = []
+    hook = models[1].encoder.embed_tokens.register_forward_hook(
+        lambda _, inputs, output: encoded.append(len(output))
+    )
+    reranked = decode(task, models, sample, rerank_weight=weight, **EXTERNAL, **flags_for(name))
+    hook.remove()
+    assert encoded[0] == 5
+    assert len(encoded) == 1 or reranker == "prenorm"  # whose decoder shares that embedding
+    for found, before, padded in zip(
+        reranked, plain, sample["net_input"]["src_tokens"], strict=True
+    ):
+        source = padded[padded != 1].tolist()
+        expected = {
+            tokens: (1 - weight) * own
+            + weight * mean_log_probability(models[1], source, list(tokens), reranker == "with_bos")
+            for tokens, own in scores_by_text(before).items()
+        }
+        assert_ranked(found, expected)
+
+
+@pytest.mark.parametrize("weight", [1.0, 0.5])
+@pytest.mark.parametrize("name", ["cmlm", "postnorm"])
+def test_minimum_bayes_risk_is_the_mean_chrf_against_the_others(zoo, name, weight):
+    task, models = zoo.load(name)
+    sample = sample_for(zoo, name)
+    plain = decode(task, models, sample, **flags_for(name))
+    reranked = decode(
+        task, models, sample, rerank_mbr=True, rerank_weight=weight, **flags_for(name)
+    )
+    assert texts(reranked) != texts(plain)
+    for found, before in zip(reranked, plain, strict=True):
+        words = [zoo.dictionary.string(each["tokens"], "subword_nmt") for each in before]
+        expected = {}
+        for text, (tokens, own) in zip(words, scores_by_text(before).items(), strict=True):
+            chrf = sum(sacrebleu.sentence_chrf(text, [other]).score for other in words) / len(words)
+            expected[tokens] = (1 - weight) * own + weight * math.log(max(chrf / 100, 1e-9))
+        assert_ranked(found, expected)
+
+
+def test_a_reranker_with_other_words_is_refused(zoo):
+    task, models = zoo.load("cmlm")
+    _, (reranker,) = zoo.load("postnorm")
+    reranker.decoder.dictionary.symbols[5] = "other"
+    with pytest.raises(UsageError, match="another target dictionary"):
+        build(task, [*models, reranker], **EXTERNAL, **flags_for("cmlm"))
