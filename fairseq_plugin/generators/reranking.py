@@ -64,7 +64,8 @@ class ModelReranker:
         self.expects_bos = _was_trained_with_bos(model)
 
     def score(self, results: Results, sample: dict[str, Any], start_token: int) -> list[float]:
-        model = self.model.eval()
+        model = self.model
+        model.eval()
         device = samples.source(sample["net_input"]).device
         encoding = samples.encode(model, self._own_source(sample["net_input"]))
         longest = int(model.max_decoder_positions())

@@ -53,7 +53,8 @@ def build_generator(task: Any, models: Any, args: Any, *more: Any, **kwargs: Any
         # Only fairseq-generate passes a language model on, and some tasks drop even that.
         if options.lm_path and isinstance(stock, SequenceGenerator) and stock.lm_model is None:
             lm = checkpoints.language_model(options.lm_path, task, {})
-            stock.lm_model = lm.to(next(models[0].parameters())).eval()
+            lm.eval()  # which returns None once fairseq has prepared a model
+            stock.lm_model = lm.to(next(models[0].parameters()))
             stock.lm_weight = options.lm_weight
         return stock
 
