@@ -35,6 +35,7 @@ def refused(zoo, run, monkeypatch):
         ("--fp16 --bf16", "--fp16 cannot be combined with --bf16"),
         ("--sampling --diversity-rate 1", "--sampling and --diversity-rate are different searches"),
         ("--sampling", "--sampling needs --nbest to equal --beam"),
+        ("--sampling --nbest 5 --sampling-topk 99", "--sampling-topk is more than the 24 tokens"),
         ("--sampling-topk 3", "--sampling-topk needs --sampling"),
         ("--diverse-beam-groups 2", "--beam 5 is not a multiple of --diverse-beam-groups 2"),
         ("--constraints", "--constraints reads phrases from fairseq-interactive's input"),
@@ -58,6 +59,11 @@ def test_flags(refused, flags, cause):
 def test_models_that_do_not_suit(zoo, refused):
     lstm = refused("--path", zoo.path("postnorm:lstm"), "--engine", "fast")
     assert lstm == "--engine fast cannot run model 2: its decoder is a LSTMDecoder"
+    mbart = f"--path {zoo.path('mbart')} --task translation_from_pretrained_bart --langs xx,yy"
+    assert "task's generator has no --sampling" in refused(
+        *mbart.split(), "--sampling", "--nbest", 5
+    )
+    assert "only fairseq-generate" in refused("--score-reference", command="interactive")
     assert "is not a language model" in refused("--lm-path", zoo.path("lstm"), "--lm-weight", 1)
 
 

@@ -12,6 +12,8 @@ from fairseq_plugin.cli import user_dir
 
 DECIMAL = re.compile(r"-?\d+\.\d+(?:e-?\d+)?")
 REFINE = "--task translation_lev --iter-decode-max-iter 3 --print-step --retain-iter-history"
+MULTILINGUAL = "--task translation_multi_simple_epoch --lang-pairs xx-yy --langs xx,yy -s xx -t yy"
+MULTILINGUAL += " --decoder-langtok --encoder-langtok src"
 SHORT = ("--max-len-b", 12)
 
 
@@ -37,11 +39,7 @@ def column(lines, letter, index=-1):
         ("postnorm:lstm", "--print-alignment --nbest 2"),
         ("prenorm", "--print-alignment soft"),
         ("mbart", "--task translation_from_pretrained_bart --langs xx,yy -s xx -t yy"),
-        (
-            "multilingual",
-            "--task translation_multi_simple_epoch --lang-pairs xx-yy --langs xx,yy -s xx -t yy"
-            " --decoder-langtok --encoder-langtok src",
-        ),
+        ("multilingual", MULTILINGUAL),
         ("postnorm", "--diverse-beam-groups 5"),
         ("postnorm", "--sampling --nbest 5 --seed 3"),
         ("postnorm", "--score-reference"),
@@ -119,12 +117,12 @@ def test_quiet_and_results_path(generate, tmp_path):
     assert (tmp_path / "out" / "generate-test.txt").read_text().splitlines() == lines
 
 
-def test_shards_divide_the_work(generate):
-    shards = [
-        column(generate("--batch-size", 8, "--num-shards", 4, "--shard-id", shard), "H")
-        for shard in range(4)
-    ]
-    assert [len(shard) for shard in shards] == [8, 8, 4, 0]
+def test_shards_divide_the_work_and_keep_their_own_files(generate, tmp_path):
+    for shard in range(3):
+        generate("--num-shards", 3, "--shard-id", shard, "--results-path", tmp_path)
+    files = [tmp_path / f"generate-test.shard{shard}.txt" for shard in range(3)]
+    shards = [column(file.read_text().splitlines(), "H") for file in files]
+    assert [len(shard) for shard in shards] == [7, 7, 6]
     assert {key: line for shard in shards for key, line in shard.items()} == column(generate(), "H")
 
 
@@ -166,6 +164,21 @@ def test_interactive_takes_a_prefix_from_after_a_tab(interact):
     assert found[2].startswith("w5")
 
 
+def test_a_prefix_follows_the_language_tag(zoo, run, tmp_path):
+    (tmp_path / "typed").write_text("w1 w2\tw7 w8\n")
+    flags = ["--path", zoo.path("multilingual"), *MULTILINGUAL.split(), "--max-len-b", 3]
+    lines = run("interactive", zoo.data, *flags, "--input", tmp_path / "typed", "--prefix-size", 2)
+    assert column(lines, "H")[0] == "w7 w8"
+    assert len(column(lines, "P")[0].split()) == 4  # with the tag and EOS
+
+
+def test_a_language_model_on_a_task_with_no_dataclass(zoo, run):
+    flags = "--task multilingual_translation --lang-pairs xx-yy -s xx -t yy --lm-weight 0.5"
+    arguments = ["generate", zoo.data, "--path", zoo.path("pairs"), "--lm-path", zoo.path("lm")]
+    arguments += [*SHORT, *flags.split()]
+    assert_same_lines(run(*arguments), run(*arguments, stock=True))
+
+
 def test_interactive_reads_a_bom_and_crlf_and_answers_blank_lines(interact):
     clean = interact("w1 w2\n\nw3\n")
     saved = interact("\ufeffw1 w2\r\n\r\nw3")
@@ -189,6 +202,7 @@ def test_replace_unk_on_a_raw_dataset(zoo, run, tmp_path):
     (data / "raw.xx-yy.xx").write_text("Ulm\n")
     (data / "raw.xx-yy.yy").write_text("Ulm Ulm\n")
     flags = "--gen-subset raw --dataset-impl raw --unkpen -20 --max-len-b 2 --replace-unk"
+    flags += " --truncate-source"
     lines = run("generate", data, "--path", zoo.path("lstm"), *flags.split())
     assert [column(lines, letter)[0] for letter in "STH"] == ["Ulm", "Ulm Ulm", "Ulm Ulm"]
 
@@ -203,6 +217,8 @@ def test_replace_unk_on_a_raw_dataset(zoo, run, tmp_path):
         ("--retain-iter-history", "--retain-iter-history: no effect in a beam search"),
         ("--lm-weight 0.5", "--lm-weight: no effect without --lm-path"),
         ("--rerank-weight 0.5", "--rerank-weight: no effect without a reranker"),
+        ("--amp", "--amp: no effect in decoding"),
+        ("--max-len-a 0.1 --max-len-b 0 --min-len 5", "--min-len: no effect on a sentence"),
         ("--nbest 7", "--nbest 7: a beam of 5 gives no more"),
         ("--eos-token w1", "--eos-token: no effect"),
         ("--retain-dropout", "generic engine: decoder.dropout_module retains dropout"),

@@ -1,12 +1,11 @@
 """Each deliberate difference from fairseq's generator, and what it adds."""
 
-from unittest import mock
-
 import pytest
 import torch
 from zoo import assert_same, decode, texts
 
 from fairseq_plugin.generators import assembly
+from fairseq_plugin.search.step import Search
 
 ENGINES = ["fast", "generic"]
 
@@ -129,6 +128,18 @@ def test_a_large_batch_is_decoded_in_parts_to_the_same_result(zoo, monkeypatch, 
     prefix = torch.arange(4, 24).unsqueeze(1)
     stock = decode(task, models, zoo.sample(), prefix, generator="stock")
     monkeypatch.setattr(assembly, "MOST_ROWS_ON_CPU", 35)
-    monkeypatch.setattr(assembly, "_decode_part", spy := mock.Mock(wraps=assembly._decode_part))
+    sizes, load = [], Search.load
+    monkeypatch.setattr(Search, "load", lambda *args: sizes.append(len(args[1])) or load(*args))
     assert_same(decode(task, models, zoo.sample(), prefix, engine=engine), stock)
-    assert [len(call.args[2]) for call in spy.call_args_list] == [7, 7, 6]
+    assert sizes == [7, 7, 6]
+
+
+def test_bart_takes_a_beam_of_one_after_a_wider_one(zoo):
+    task, models = zoo.load("bart")
+    expected = decode(task, models, zoo.sample(), beam=1, generator="stock")
+    decode(task, models, zoo.sample(), beam=4)
+    assert_same(decode(task, models, zoo.sample(), beam=1, engine="generic"), expected)
+
+
+def test_a_huge_length_penalty_does_not_overflow(zoo):
+    assert len(decode(*zoo.load("postnorm"), zoo.sample(slice(1)), lenpen=400.0)[0]) == 5

@@ -29,7 +29,7 @@ def test_graphs_equal_stock_batch_after_batch(zoo, names):
     assert isinstance(runner, GraphRunner)
     assert runner.fallback is None
     assert len(runner.graphs) == 3
-    assert "triton" in kernels.for_device(runner.search.capacity.device).__name__
+    assert "triton" in kernels.for_device(runner.search.capacity.device, torch.float32).__name__
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """The graph runner with no GPU: against imitated graphs, and audited for what capture forbids."""
 
+import contextlib
 import os
 from unittest import mock
 
@@ -11,6 +12,7 @@ from zoo import assert_same, build, decode
 from fairseq_plugin import kernels
 from fairseq_plugin.generators import assembly, cache, samples
 from fairseq_plugin.kernels import in_pytorch
+from fairseq_plugin.scorers.mixture import Mixture
 from fairseq_plugin.scorers.transformer import source_width
 from fairseq_plugin.search.runners import GraphRunner
 from fairseq_plugin.search.state import Batch, Capacity, Window
@@ -29,10 +31,12 @@ def use_graphs(monkeypatch):
         imitate_cuda(monkeypatch)
         monkeypatch.setattr(in_pytorch, "_is_tuned", lambda _: False)
         monkeypatch.setattr(torch, "inference_mode", lambda _: torch.no_grad())
+        # Any kernels but PyTorch's own module are taken for Triton's, and so get a graph.
+        monkeypatch.setattr(kernels, "for_device", lambda *_: mock.Mock(wraps=in_pytorch))
         monkeypatch.setattr(
             assembly,
-            "_runner",
-            lambda search, _: runners.append(GraphRunner(search)) or runners[-1],
+            "GraphRunner",
+            lambda search: runners.append(GraphRunner(search)) or runners[-1],
         )
         cache._caches.clear()
         return runners
@@ -73,7 +77,7 @@ def test_replay_with_tritons_kernels(zoo, use_graphs, monkeypatch):
     parts = [slice(0, 20, 10), slice(5, 20, 10)]
     stock = [decode(task, models, zoo.sample(part), generator="stock", **flags) for part in parts]
     use_graphs()
-    monkeypatch.setattr(kernels, "for_device", lambda _: in_triton)
+    monkeypatch.setattr(kernels, "for_device", lambda *_: in_triton)
     for name in ("attend_kernel", "add_norm_kernel", "normalise_kernel"):
         monkeypatch.setattr(in_triton, name, CapturedKernel(getattr(in_triton, name)))
     for part, expected in zip(parts, stock, strict=True):
@@ -104,18 +108,56 @@ def test_replays_stop_one_step_after_the_end(zoo, use_graphs, monkeypatch):
 
 
 def test_a_failed_capture_falls_back_to_eager_steps(zoo, use_graphs, monkeypatch, caplog):
+    @contextlib.contextmanager
+    def fail_at_the_end(*_, **__):
+        yield
+        raise RuntimeError("the capture was invalidated")
+
     task, models = zoo.load("postnorm")
     expected = decode(task, models, zoo.sample())
     use_graphs()
-    monkeypatch.setattr(torch.cuda, "graph", mock.Mock(side_effect=RuntimeError("no capture")))
+    monkeypatch.setattr(torch.cuda, "graph", fail_at_the_end)
     for _ in range(2):
         assert_same(decode(task, models, zoo.sample()), expected)
     assert sum("without CUDA graphs" in line for line in caplog.messages) == 1
 
 
-def test_a_gpu_without_a_working_triton_gets_pytorchs_kernels(caplog):
-    assert kernels.for_device.__wrapped__(torch.device("cuda", 99)) is in_pytorch
-    assert "without Triton" in caplog.text
+def test_no_cuda_graph_captures_none(zoo, use_graphs):
+    runners = use_graphs()
+    assert len(decode(*zoo.load("postnorm"), zoo.sample(), no_cuda_graph=True)) == 20
+    assert not runners
+
+
+def test_buffers_settle_when_shapes_alternate(zoo, use_graphs):
+    task, models = zoo.load("postnorm")
+    runners = use_graphs()
+    for sample in [zoo.sample(slice(4)), {"net_input": {"src_tokens": torch.full((1, 70), 5)}}] * 3:
+        decode(task, models, sample, max_len_b=2)
+    assert len(runners) == 2
+
+
+def test_a_gpus_cache_takes_half_of_the_memory_that_is_left(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (90_000, 10**9))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 30_000)
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda _: 20_000)
+    model = mock.Mock(weights=mock.Mock(bytes_per_cell=5))
+    wanted = Capacity(128, 5, 90, 50, 0, torch.device("cuda"))  # 500 rows a sentence
+    assert assembly._affordable(wanted, [model, model]).slots == 10
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_members_streams_all_fork_before_any_joins(monkeypatch, fails):
+    log = mock.MagicMock()
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda: log.caller)
+    monkeypatch.setattr(torch.cuda, "stream", lambda _: contextlib.nullcontext())
+    capacity = Capacity(1, 1, 4, 0, 0, torch.device("cpu"))
+    mixture = Mixture([log.first, log.second], [0.5, 0.5], True, 4, capacity)
+    mixture.streams = [log.one, log.other]
+    log.second.score.side_effect = RuntimeError if fails else None
+    with contextlib.suppress(RuntimeError):
+        mixture._score_members(None, None, None)
+    forks = ["one.wait_stream", "first.score", "other.wait_stream", "second.score"]
+    assert [call[0] for call in log.method_calls] == forks + ["caller.wait_stream"] * 2
 
 
 def full_search(zoo, device):

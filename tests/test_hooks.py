@@ -10,7 +10,8 @@ import torch
 from fairseq import options as parsers
 from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 from fairseq.models.transformer import TransformerModel
-from fairseq.sequence_generator import SequenceGenerator
+from fairseq.search import DiverseBeamSearch
+from fairseq.sequence_generator import EnsembleModel, SequenceGenerator
 from fairseq_cli import train
 from zoo import ARCHITECTURES, assert_same, build, decode, texts
 
@@ -68,6 +69,22 @@ def test_settings_changed_on_the_generator_are_heeded(zoo):
     generator(zoo.sample())
     generator.beam_size, generator.max_len_b = 2, 4
     assert_same(generator(zoo.sample()), decode(task, models, zoo.sample(), beam=2, max_len_b=4))
+
+
+def test_a_tasks_own_ensemble_class_goes_to_stock(zoo, monkeypatch, caplog):
+    task, models = zoo.load("postnorm")
+    own = type("Own", (EnsembleModel,), {})(models)
+    generator = SequenceGenerator(own, task.target_dictionary)
+    monkeypatch.setattr(type(task), "build_generator", lambda *_: generator)
+    assert build(task, models) is generator
+    assert "does not cover Own" in caplog.text
+
+
+def test_a_search_put_in_later_is_heeded(zoo):
+    task, models = zoo.load("postnorm")
+    generator = build(task, models)
+    generator.search = DiverseBeamSearch(task.target_dictionary, 5, 0.5)
+    assert_same(generator(zoo.sample()), decode(task, models, zoo.sample(), diverse_beam_groups=5))
 
 
 def test_eval_bleu_validates_with_our_search_as_training_goes_on(zoo, tmp_path, monkeypatch):

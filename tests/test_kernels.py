@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from fairseq_plugin.kernels import Norm, _trial, in_pytorch, linear
+from fairseq_plugin.kernels import Norm, _tried_triton, linear
 
 HAS_GPU = torch.cuda.is_available()
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 1e-2, torch.bfloat16: 8e-2}
@@ -90,11 +90,15 @@ def test_normalise(kernels, dtype):
     assert normaliser[3:].isnan().all()
 
 
-def test_the_trial_before_first_use_would_pass(kernels):
-    device = torch.empty(0).device
-    torch.testing.assert_close(
-        _trial(kernels, device), _trial(in_pytorch, device), atol=1e-4, rtol=0
-    )
+@pytest.mark.parametrize("precision", [torch.float32, torch.float16])
+def test_triton_is_used_only_if_it_passes_its_trial(precision, monkeypatch, caplog):
+    in_triton = pytest.importorskip("fairseq_plugin.kernels.in_triton")
+    device = torch.device("cuda" if HAS_GPU else "cpu")
+    assert _tried_triton(device, precision) is in_triton
+    attend = in_triton.attend
+    monkeypatch.setattr(in_triton, "attend", lambda *args: attend(*args).flip(0))
+    assert _tried_triton(device, precision) is None
+    assert "without Triton" in caplog.text
 
 
 @pytest.mark.parametrize("activation", [None, functional.relu, functional.gelu, torch.tanh])

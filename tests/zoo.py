@@ -49,6 +49,8 @@ ARCHITECTURES = {
     "crf": f"{NAT} nacrf_transformer --crf-beam-approx 8 --crf-lowrank-approx 4",
     "insertion": f"{NAT} insertion_transformer",
     "levenshtein": f"{NAT} levenshtein_transformer --early-exit 1,2,2 --no-share-discriminator",
+    "pairs": f"--arch multilingual_transformer {BOTH} --task multilingual_translation"
+    " --lang-pairs xx-yy",
     "with_bos": f"{TRANSFORMER} --task translation_lev",
 }
 
@@ -89,7 +91,7 @@ class Zoo:
             return ":".join(map(self.path, names.split(":")))
         kind, *more = names.split()  # any further words are flags, and give other weights
         words = [str(self.data), *ARCHITECTURES[kind].split(), *more]
-        if "language_modeling" not in words:
+        if kind not in ("pairs", "lm") and not kind.endswith("_lm"):
             words += ["-s", "xx", "-t", "yy"]
         args = options.parse_args_and_arch(options.get_training_parser(), words)
         cfg = convert_namespace_to_omegaconf(args)

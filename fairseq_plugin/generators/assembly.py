@@ -1,7 +1,7 @@
 """Puts a search together from models and settings, and runs batches through it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -60,45 +60,48 @@ class Member(NamedTuple):
 def decode(
     members: Sequence[Member], settings: Settings, batch: Batch, device: torch.device
 ) -> list[Outcome]:
-    parts = batch.parts(_most_sentences(members, settings, max(batch.limits), device))
-    return [each for part in parts for each in _decode_part(members, settings, part, device)]
-
-
-def _decode_part(
-    members: Sequence[Member], settings: Settings, batch: Batch, device: torch.device
-) -> list[Outcome]:
-    capacity = _capacity(batch, settings, device)
     caches = [member.cache for member in members if member.cache]
+    needed = _capacity(batch, settings, device)
     if len(caches) < len(members):
         # Not kept, since a generic scorer would keep its model alive.
+        capacity = _affordable(needed, caches)
         search = build_search(build_scorer(members, settings, capacity), settings, capacity)
-        return EagerRunner(search).run(batch)
+        return _run_in_parts(EagerRunner(search), batch)
 
     home, key = caches[0], (settings, [cache.weights for cache in caches])
     # Inference mode speeds up small operations. A graph has none, and would leave torch's random
     # state unusable outside the mode.
     with home.lock, torch.inference_mode(device.type == "cpu"), torch.no_grad():
-        if not (
-            home.runner and home.runner_key == key and home.runner.search.capacity.holds(batch)
-        ):
+        kept = home.runner is not None and home.runner_key == key
+        if not (kept and home.covered.joined(needed) == home.covered):
+            # Only ever larger, or batches of two shapes would rebuild it in turn.
+            home.covered = home.covered.joined(needed) if kept else needed
             home.runner = None  # free the old buffers first
+            capacity = _affordable(home.covered, caches)
             search = build_search(build_scorer(members, settings, capacity), settings, capacity)
-            home.runner, home.runner_key = _runner(search, settings), key
-        return home.runner.run(batch)
+            dtype = home.weights.embedding.table.dtype
+            home.runner, home.runner_key = _runner(search, settings, dtype), key
+        assert home.runner is not None
+        return _run_in_parts(home.runner, batch)
 
 
-def _most_sentences(
-    members: Sequence[Member], settings: Settings, limit: int, device: torch.device
-) -> int:
-    """How many sentences to decode at once. No result depends on it."""
-    if device.type != "cuda":
-        return max(1, MOST_ROWS_ON_CPU // settings.beam_size)
-    # A GPU commits the whole cache at once. It may have a quarter of the card.
-    per_cell = sum(member.cache.weights.bytes_per_cell for member in members if member.cache)
-    per_sentence = per_cell * settings.beam_size * _rounded(limit + SPARE_POSITIONS)
-    budget = torch.cuda.get_device_properties(device).total_memory // 4
-    fitting = max(1, budget // max(1, per_sentence))
-    return 1 << (fitting.bit_length() - 1)  # a bucket size, so rounding up adds nothing
+def _run_in_parts(runner: Runner, batch: Batch) -> list[Outcome]:
+    parts = batch.parts(runner.search.capacity.slots)
+    return [outcome for part in parts for outcome in runner.run(part)]
+
+
+def _affordable(capacity: Capacity, caches: Sequence[ModelCache]) -> Capacity:
+    """With fewer slots, if memory is better served by decoding in parts. No result changes."""
+    most = MOST_ROWS_ON_CPU // capacity.beam_size
+    if capacity.device.type == "cuda":
+        # A GPU commits the whole cache at once. It may have half of the memory that is left.
+        free, _ = torch.cuda.mem_get_info(capacity.device)
+        free += torch.cuda.memory_reserved(capacity.device)
+        free -= torch.cuda.memory_allocated(capacity.device)
+        rows = capacity.beam_size * capacity.positions + capacity.source_width
+        per_sentence = rows * sum(cache.weights.bytes_per_cell for cache in caches)
+        most = free // 2 // max(1, per_sentence)
+    return replace(capacity, slots=max(1, min(capacity.slots, most)))
 
 
 def build_search(scorer: Scorer, settings: Settings, capacity: Capacity) -> Search:
@@ -130,7 +133,7 @@ def build_scorer(members: Sequence[Member], settings: Settings, capacity: Capaci
         model, cache = members[index]
         if cache is None:
             return GenericScorer(model, index, capacity, temperature, wants_attention)
-        chosen = kernels.for_device(capacity.device)
+        chosen = kernels.for_device(capacity.device, cache.weights.embedding.table.dtype)
         return TransformerScorer(
             cache.weights, index, capacity, chosen, temperature, wants_attention
         )
@@ -151,11 +154,10 @@ def build_scorer(members: Sequence[Member], settings: Settings, capacity: Capaci
     return scorer
 
 
-def _runner(search: Search, settings: Settings) -> Runner:
+def _runner(search: Search, settings: Settings, dtype: torch.dtype) -> Runner:
     # PyTorch's kernels would read the cache's whole capacity at every step of a graph.
-    if settings.wants_graph and kernels.for_device(search.capacity.device) is not in_pytorch:
-        return GraphRunner(search)
-    return EagerRunner(search)
+    has_triton = kernels.for_device(search.capacity.device, dtype) is not in_pytorch
+    return GraphRunner(search) if settings.wants_graph and has_triton else EagerRunner(search)
 
 
 def _capacity(batch: Batch, settings: Settings, device: torch.device) -> Capacity:

@@ -8,13 +8,19 @@ from typing import Any
 import numpy as np
 import torch
 from fairseq import search
-from fairseq.sequence_generator import SequenceGenerator, SequenceGeneratorWithAlignment
+from fairseq.sequence_generator import (
+    EnsembleModel,
+    EnsembleModelWithAlignment,
+    SequenceGenerator,
+    SequenceGeneratorWithAlignment,
+)
 from torch import Tensor
 
 from fairseq_plugin.errors import UnsupportedError, UsageError
 from fairseq_plugin.generators import alignment, assembly, cache, engines, samples
 from fairseq_plugin.generators.options import GenerationOptions
 from fairseq_plugin.generators.registry import GeneratorRequest, register_generator
+from fairseq_plugin.notices import notice, warn
 from fairseq_plugin.scorers.admission import obstacle
 from fairseq_plugin.scorers.transformer import source_width
 from fairseq_plugin.search.endings import Hypothesis
@@ -43,15 +49,24 @@ def build_beam(request: GeneratorRequest) -> "BeamGenerator":
     stock = request.build_stock()
     if type(stock) not in (SequenceGenerator, SequenceGeneratorWithAlignment):
         raise UnsupportedError(f"--generator beam cannot replace the task's {type(stock).__name__}")
-    if type(stock.search) is not search.BeamSearch:
-        raise UnsupportedError(f"--generator beam does not cover {type(stock.search).__name__}")
-    if getattr(stock, "token_indices_to_suppress", None) is not None:
-        raise UnsupportedError("--generator beam does not cover tokens_to_suppress")
+    if part := _foreign_part(stock):
+        raise UnsupportedError(f"--generator beam does not cover {part}")
     if request.options.print_alignment and any(
         getattr(model, "full_context_alignment", False) for model in request.models
     ):
         raise UnsupportedError("--generator beam does not cover full-context alignment")
     return BeamGenerator(stock, request.options)
+
+
+def _foreign_part(generator: SequenceGenerator) -> str | None:
+    """What a task or a script has put in the generator that our search would pass over."""
+    if type(generator.model) not in (EnsembleModel, EnsembleModelWithAlignment):
+        return type(generator.model).__name__
+    if type(generator.search) is not search.BeamSearch:
+        return type(generator.search).__name__
+    if getattr(generator, "token_indices_to_suppress", None) is not None:
+        return "tokens_to_suppress"
+    return "match_source_len" if generator.match_source_len else None
 
 
 class BeamGenerator(SequenceGenerator):
@@ -80,6 +95,9 @@ class BeamGenerator(SequenceGenerator):
         constraints: Tensor | None = None,
         bos_token: int | None = None,
     ) -> list[list[dict[str, Any]]]:
+        if part := _foreign_part(self):
+            notice(f"using fairseq's own generator: --generator beam does not cover {part}")
+            return super()._generate(sample, prefix_tokens, constraints, bos_token)
         if constraints is not None:
             raise UsageError("the batch has constraints, which need --constraints")
         net_input = sample["net_input"]
@@ -119,6 +137,8 @@ class BeamGenerator(SequenceGenerator):
         ]
         if not limits:
             return []
+        if min(limits) < self.min_len:
+            warn("--min-len: no effect on a sentence whose length limit is lower")
         encodings = [member.encode(net_input) for member in members]
         widths = (source_width(e) for e, m in zip(encodings, members, strict=True) if m.cache)
         batch = Batch(encodings, max(widths, default=0), limits, start_token, prefix)

@@ -11,6 +11,7 @@ from fairseq_plugin.scorers.admission import has_plain_encoder
 from fairseq_plugin.scorers.encoder import TransformerEncoder
 from fairseq_plugin.scorers.weights import DecoderWeights
 from fairseq_plugin.search.runners import Runner
+from fairseq_plugin.search.state import Capacity
 
 
 class ModelCache:
@@ -22,6 +23,7 @@ class ModelCache:
         self.lock = threading.Lock()
         self.runner: Runner | None = None
         self.runner_key: object = None
+        self.covered: Capacity  # the batches that the runner serves, if need be in parts
 
 
 # Beside the models and not on them, so that they can still be copied and pickled.

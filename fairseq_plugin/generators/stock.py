@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from fairseq.iterative_refinement_generator import IterativeRefinementGenerator
+from fairseq.search import BeamSearch
 from fairseq.sequence_generator import SequenceGenerator
 from torch import Tensor, nn
 
@@ -27,10 +28,19 @@ def build_stock(request: GeneratorRequest) -> Any:
             if samples.is_refined(model) != refines:
                 task = "another --task" if refines else "--task translation_lev"
                 raise UsageError(f"model {number} is a {type(model).__name__}, which needs {task}")
+    if isinstance(generator, SequenceGenerator):
+        searches = ("sampling", "diverse_beam_groups", "diversity_rate", "constraints")
+        if type(generator.search) is BeamSearch and (flags := request.options.changed(*searches)):
+            raise UnsupportedError(f"this task's generator has no {flags[0]}")
+        if request.options.sampling_topk > generator.vocab_size:
+            raise UsageError(f"--sampling-topk is more than the {generator.vocab_size} tokens")
+    return generator
+
+
+def mend_ngram_blocking(generator: Any) -> None:
     if getattr(generator, "repeat_ngram_blocker", None) is not None:
         size = generator.repeat_ngram_blocker.no_repeat_ngram_size
         generator.repeat_ngram_blocker = NgramBlocker(size, generator.pad)
-    return generator
 
 
 class NgramBlocker(nn.Module):

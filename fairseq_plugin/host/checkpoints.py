@@ -48,7 +48,7 @@ def language_model(path: str, task: Any, overrides: dict[str, Any]) -> Any:
 
 
 def _load_language_model(path: str, task: Any, overrides: dict[str, Any]) -> Any:
-    data = task.cfg.data
+    data = (task.cfg or task.args).data  # tasks without a dataclass keep theirs as `args`
     if not os.path.exists(os.path.join(utils.split_paths(data)[0], "dict.txt")):
         raise UsageError(f"--lm-path needs the language model's dictionary as dict.txt in {data}")
     model, _ = _load(path, arg_overrides={**overrides, "data": data})
@@ -93,7 +93,7 @@ def _explain(path: str, error: Exception) -> str:
         return f"{path} was trained with one joined dictionary, but the data folder's two differ"
     if name := re.search(r"Requested model type: (\S+)", str(error)):
         return f"{path} is a {name[1]}, which fairseq does not know: is its user-dir missing?"
-    return f"cannot load {path}: {error!r:.300}"
+    return f"cannot load {path}; was it trained with another --task? {error!r:.300}"
 
 
 def _verify(path: str) -> None:

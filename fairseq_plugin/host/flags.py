@@ -67,6 +67,8 @@ def warn_of_unused(options: GenerationOptions, generator: Any) -> None:
     for name, needed in NEEDS.items():
         if (unused := options.changed(name)) and not options.changed(needed):
             warn(f"{unused[0]}: no effect without --{needed.replace('_', '-')}")
+    if options.no_early_stop:
+        warn("--no-early-stop: no effect, as in fairseq")
     if options.changed("rerank_weight") and not options.reranks:
         warn("--rerank-weight: no effect without a reranker")
     if isinstance(generator, SequenceGenerator):

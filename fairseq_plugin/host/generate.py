@@ -94,7 +94,8 @@ def _output(cfg: Any) -> contextlib.AbstractContextManager[TextIO]:
         return contextlib.nullcontext(sys.stdout)
     with one_line("cannot write to --results-path"):
         os.makedirs(folder, exist_ok=True)
-        path = os.path.join(folder, f"generate-{cfg.dataset.gen_subset}.txt")
+        shard = f".shard{cfg.dataset.shard_id}" if cfg.dataset.num_shards > 1 else ""
+        path = os.path.join(folder, f"generate-{cfg.dataset.gen_subset}{shard}.txt")
         return open(path, "w", buffering=1, encoding="utf-8")
 
 
@@ -122,10 +123,13 @@ def _batches(cfg: Any, translator: Translator, shards: int, shard: int) -> tuple
     # Text takes no time to batch, and after a fork each page that decoding writes is copied first.
     if workers == 1 and type(dataset) is LanguagePairDataset:
         workers = 0
+    batch_size = cfg.dataset.batch_size
+    if cfg.dataset.num_shards > 1:  # shards take whole batches, so there must be enough of them
+        batch_size = min(batch_size or len(dataset), -(-len(dataset) // shards))
     epochs = task.get_batch_iterator(
         dataset=dataset,
         max_tokens=cfg.dataset.max_tokens,
-        max_sentences=cfg.dataset.batch_size,
+        max_sentences=batch_size,
         max_positions=translator.max_positions,
         ignore_invalid_inputs=cfg.dataset.skip_invalid_size_inputs_valid_test,
         required_batch_size_multiple=_batch_multiple(cfg.dataset.required_batch_size_multiple),
@@ -163,7 +167,7 @@ def _sentences(sample: dict[str, Any], dataset: Any, text: Text) -> Iterator[Sen
     if has_tokens and text.source_dictionary and sources.max() >= len(text.source_dictionary):
         raise UsageError("the data was binarised with a larger dictionary than the one beside it")
     for row, number in enumerate(sample["id"].tolist()):
-        words = None if text.replacements is None else dataset.src.get_original_text(number)
+        words = None if text.replacements is None else _original_text(dataset, "src", number)
         source = Source(sources[row] if has_tokens else None, words)
         source_text = text.source(source) if words is None else words
         reference_text, tokens = None, []
@@ -172,10 +176,19 @@ def _sentences(sample: dict[str, Any], dataset: Any, text: Text) -> Iterator[Sen
             reference_text = text.decode(
                 text.target(tokens, escape_unk=True)
                 if words is None
-                else dataset.tgt.get_original_text(number)
+                else _original_text(dataset, "tgt", number)
             )
         source_text = None if source_text is None else text.decode(source_text)
         yield Sentence(number, source, source_text, reference_text, tokens)
+
+
+def _original_text(dataset: Any, side: str, number: int) -> str:
+    lines: Any = getattr(dataset, side, None)
+    while not hasattr(lines, "get_original_text"):
+        # Tasks wrap the lines to truncate them, or to add a token.
+        if (lines := getattr(lines, "dataset", None)) is None:
+            raise UsageError("--replace-unk: this task's data does not keep its original text")
+    return lines.get_original_text(number)
 
 
 def _input_lines(sentence: Sentence) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """The driver behind `fairseq-interactive`. fairseq still reads the lines and makes the batches."""
 
+import io
 import logging
 import sys
 import time
@@ -11,6 +12,7 @@ import torch
 from fairseq import utils
 from fairseq.data import data_utils
 from fairseq.dataclass.utils import convert_namespace_to_omegaconf
+from fairseq.tasks.translation_multi_simple_epoch import TranslationMultiSimpleEpochTask
 from fairseq.token_generation_constraints import unpack_constraints
 
 from fairseq_plugin.errors import UsageError
@@ -34,8 +36,15 @@ def main(cfg: Any) -> None:
         raise UsageError("--batch-size cannot be larger than --buffer-size")
     if cfg.generation.prefix_size and cfg.generation.constraints:
         raise UsageError("--prefix-size and --constraints both read what follows a tab: choose one")
-    if cfg.dataset.num_shards > 1:
-        warn("--num-shards: no effect in fairseq-interactive")
+    if cfg.generation.score_reference:
+        raise UsageError("--score-reference needs references, which only fairseq-generate reads")
+    unused = {
+        "--num-shards": cfg.dataset.num_shards > 1,
+        "--quiet": cfg.common_eval.quiet,
+        "--results-path": cfg.common_eval.results_path,
+    }
+    for flag in filter(unused.get, unused):
+        warn(f"{flag}: no effect in fairseq-interactive")
 
     translator = Translator(cfg, logger)
     generator = translator.build_generator()
@@ -58,6 +67,8 @@ def main(cfg: Any) -> None:
 def _read(path: str, buffer_size: int) -> Iterator[list[str]]:
     from fairseq_cli.interactive import buffered_read  # importing it configures logging
 
+    if path == "-" and isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(encoding="utf-8", errors="strict")  # as a file is read
     with one_line(f"cannot read {'standard input' if path == '-' else path}"):
         for index, lines in enumerate(buffered_read(path, buffer_size)):
             if index == 0:
@@ -100,7 +111,7 @@ def _answer(
         }
         targets = [group[numbers[index]][1] for index in indices]
         before = translator.seconds
-        results = translator.translate(sample, _prefix(targets, options.prefix_size, text))
+        results = translator.translate(sample, _prefix(targets, translator, text))
         seconds = (translator.seconds - before) / len(results)
         for row, (index, hypotheses) in enumerate(zip(indices, results, strict=True)):
             number = numbers[index]
@@ -116,13 +127,25 @@ def _answer(
             yield number, "".join(answer)
 
 
-def _prefix(targets: list[str | None], size: int, text: Text) -> torch.Tensor | None:
+def _prefix(targets: list[str | None], translator: Translator, text: Text) -> torch.Tensor | None:
     if not any(targets):
         return None
     tokens = [
         text.target_dictionary.encode_line(
             text.encode(target or ""), add_if_not_exist=False, append_eos=False
-        )[:size]
+        )[: translator.options.prefix_size]
         for target in targets
     ]
-    return data_utils.collate_tokens(tokens, text.pad).long()
+    prefix = data_utils.collate_tokens(tokens, text.pad).long()
+    tag = _forced_language_tag(translator.task)
+    return prefix if tag is None else torch.nn.functional.pad(prefix, (1, 0), value=tag)
+
+
+def _forced_language_tag(task: Any) -> int | None:
+    """The multilingual task forces this itself, but only when it is given no prefix."""
+    if not isinstance(task, TranslationMultiSimpleEpochTask):
+        return None
+    _, spec = task.args.langtoks["main"]
+    if not spec or task.args.lang_tok_replacing_bos_eos:
+        return None
+    return task.data_manager.get_decoder_langtok(task.args.target_lang, spec)

@@ -13,6 +13,7 @@ from fairseq.sequence_generator import SequenceGenerator
 from fairseq_plugin.errors import UsageError
 from fairseq_plugin.generators import registry, reranking, samples
 from fairseq_plugin.generators.options import GenerationOptions
+from fairseq_plugin.generators.stock import mend_ngram_blocking
 from fairseq_plugin.host import checkpoints, flags
 
 
@@ -50,6 +51,7 @@ def build_generator(task: Any, models: Any, args: Any, *more: Any, **kwargs: Any
     @functools.cache
     def build_stock() -> Any:
         stock = type(task).build_generator(task, models, args, *more, **kwargs)
+        mend_ngram_blocking(stock)
         # Only fairseq-generate passes a language model on, and some tasks drop even that.
         if options.lm_path and isinstance(stock, SequenceGenerator) and stock.lm_model is None:
             lm = checkpoints.language_model(options.lm_path, task, {})

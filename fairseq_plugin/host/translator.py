@@ -20,6 +20,7 @@ from fairseq_plugin.generators.beam import BeamGenerator
 from fairseq_plugin.generators.options import GenerationOptions
 from fairseq_plugin.generators.reranking import RerankedGenerator
 from fairseq_plugin.host import checkpoints
+from fairseq_plugin.notices import warn
 
 
 class Translator:
@@ -121,6 +122,8 @@ def _check_flags(cfg: Any, options: GenerationOptions) -> None:
     options.member_weights(max(1, paths - options.iter_decode_with_external_reranker))
     if options.sampling and options.nbest != options.beam:
         raise UsageError("--sampling needs --nbest to equal --beam")
+    if cfg.common.amp:
+        warn("--amp: no effect in decoding; use --fp16 or --bf16")
     if cfg.dataset.batch_size is not None and cfg.dataset.batch_size < 1:
         raise UsageError("--batch-size must be greater than 0")
 

@@ -38,27 +38,30 @@ class Kernels(Protocol):
 
 
 @functools.cache
-def for_device(device: torch.device) -> Kernels:
+def for_device(device: torch.device, dtype: torch.dtype) -> Kernels:
     """Triton's kernels on a GPU where they run and agree with PyTorch's, or else PyTorch's."""
     from fairseq_plugin.kernels import in_pytorch
 
-    if device.type == "cuda":
-        try:
-            from fairseq_plugin.kernels import in_triton
-
-            torch.testing.assert_close(
-                _trial(in_triton, device), _trial(in_pytorch, device), atol=1e-2, rtol=1e-2
-            )
-            return in_triton
-        # Triton may be absent, lack a C compiler or reject the card, each with its own error.
-        except Exception as error:
-            logger.warning("decoding without Triton kernels or CUDA graphs: %r", error)
-    return in_pytorch
+    triton = _tried_triton(device, dtype) if device.type == "cuda" else None
+    return triton or in_pytorch
 
 
-def _trial(kernels: Kernels, device: torch.device) -> list[Tensor]:
+def _tried_triton(device: torch.device, dtype: torch.dtype) -> Kernels | None:
+    try:
+        from fairseq_plugin.kernels import in_pytorch, in_triton
+
+        found, expected = (_trial(each, device, dtype) for each in (in_triton, in_pytorch))
+        torch.testing.assert_close(found, expected, atol=0.05, rtol=0.02)
+    # Triton may be absent, lack a C compiler, or reject the card or the precision.
+    except Exception as error:
+        logger.warning("decoding without Triton kernels or CUDA graphs: %r", error)
+        return None
+    return in_triton
+
+
+def _trial(kernels: Kernels, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
     """Each operation once, on small inputs."""
-    memory = torch.arange(80 * 128, dtype=torch.float32, device=device).sin().view(80, 128)
+    memory = torch.arange(80 * 128, device=device).sin().view(80, 128).to(dtype)
     cells = torch.arange(80, device=device).view(1, 2, 40)
     plan = kernels.plan_attention(cells, torch.tensor([37], device=device), 2, memory)
     queries, residual = (half.contiguous() for half in memory[:2].chunk(2, 1))

@@ -31,6 +31,8 @@ class GenericScorer:
 
     def load(self, batch: Batch) -> None:
         self.state: dict[str, Any] = {}
+        if hasattr(self.model, "set_beam_size"):  # fairseq leaves BART's stale for a beam of 1
+            self.model.set_beam_size(self.capacity.beam_size)
         self.slots = torch.arange(len(batch), device=self.capacity.device)
         rows = batch.first + self.slots.repeat_interleave(self.capacity.beam_size)
         # A copy, since the batch may have more parts.

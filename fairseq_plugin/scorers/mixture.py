@@ -1,5 +1,6 @@
 """Several scorers as one: an ensemble, or a model with a language model."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 
@@ -50,12 +51,12 @@ class Mixture:
         # memory that another still reads.
         caller = torch.cuda.current_stream()
         parts = []
-        for member, stream in zip(self.members, self.streams, strict=True):
-            stream.wait_stream(caller)
-            with torch.cuda.stream(stream):
-                parts.append(member.score(beam, trellis, window))
-        for stream in self.streams:
-            caller.wait_stream(stream)
+        with contextlib.ExitStack() as joins:  # after an error too, or a capture could not end
+            for member, stream in zip(self.members, self.streams, strict=True):
+                stream.wait_stream(caller)
+                joins.callback(caller.wait_stream, stream)
+                with torch.cuda.stream(stream):
+                    parts.append(member.score(beam, trellis, window))
         return parts
 
     def _mix_probabilities(self, parts: list[Scores], total: Tensor) -> Tensor:

@@ -64,7 +64,8 @@ class FirstToFinish:
         )
         paths = trellis.trace(last_cells, self.eos, totals)
         found: list[list[Hypothesis]] = [[] for _ in range(sentences)]
-        for sentence, total, path in zip(kept.nonzero()[0], totals, paths, strict=True):
-            score = total / np.float32(len(path.tokens) ** self.length_penalty)
+        lengths = torch.tensor([len(path.tokens) for path in paths], dtype=torch.float64)
+        scores = (torch.from_numpy(totals) / (lengths**self.length_penalty).float()).numpy()
+        for sentence, score, path in zip(kept.nonzero()[0], scores, paths, strict=True):
             found[sentence].append(Hypothesis(score, path))
         return [sorted(each, key=lambda hypothesis: -hypothesis.score) for each in found]

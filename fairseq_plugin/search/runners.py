@@ -1,6 +1,7 @@
 """Runners: they call the step until every sentence is done."""
 
 import logging
+import threading
 from collections.abc import Callable
 from typing import Protocol
 
@@ -10,6 +11,8 @@ from fairseq_plugin.search.state import Batch, Window
 from fairseq_plugin.search.step import Outcome, Search
 
 logger = logging.getLogger(__name__)
+
+_ONE_CAPTURE_AT_A_TIME = threading.Lock()  # torch's rule, for a whole process
 
 
 class Runner(Protocol):
@@ -73,14 +76,15 @@ class GraphRunner:
 
     def _capture(self, step: Callable[[], None]) -> torch.cuda.CUDAGraph:
         # The warm-up that a capture needs is the batch's real first step, so nothing is undone.
-        self.stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self.stream):
+        caller, graph = torch.cuda.current_stream(), torch.cuda.CUDAGraph()
+        self.stream.wait_stream(caller)
+        # This outer stream context also undoes torch's own, which a failed capture leaves in place.
+        with _ONE_CAPTURE_AT_A_TIME, torch.cuda.stream(self.stream):
             step()
-        torch.cuda.current_stream().wait_stream(self.stream)
-        graph = torch.cuda.CUDAGraph()
-        # The data loader's thread pins memory meanwhile, which would void a global capture.
-        with torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local"):
-            step()
+            caller.wait_stream(self.stream)
+            # A data loader's thread pins memory meanwhile, which would void a global capture.
+            with torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local"):
+                step()
         return graph
 
 

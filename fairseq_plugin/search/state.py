@@ -54,13 +54,11 @@ class Capacity:
     def cells(self) -> int:
         return self.positions * self.cells_per_position
 
-    def holds(self, batch: Batch) -> bool:
-        return (
-            len(batch) <= self.slots
-            and max(batch.limits) + SPARE_POSITIONS <= self.positions
-            and batch.source_width <= self.source_width
-            and batch.prefix.size(1) <= self.prefix_width
-        )
+    def joined(self, other: "Capacity") -> "Capacity":
+        """The least that holds whatever either does."""
+        sizes = ("slots", "positions", "source_width", "prefix_width")
+        larger: Any = {size: max(getattr(self, size), getattr(other, size)) for size in sizes}
+        return replace(self, **larger)
 
 
 class Window(NamedTuple):
