@@ -5,7 +5,7 @@ import math
 import pytest
 import sacrebleu
 import torch
-from zoo import build, decode, texts
+from zoo import assert_same, build, decode, texts
 
 from fairseq_plugin import UsageError
 from fairseq_plugin.generators import reranking
@@ -104,3 +104,18 @@ def test_a_reranker_with_other_words_is_refused(zoo):
     reranker.decoder.dictionary.symbols[5] = "other"
     with pytest.raises(UsageError, match="another target dictionary"):
         build(task, [*models, reranker], **EXTERNAL, **flags_for("cmlm"))
+
+
+def test_a_reranker_keeps_no_dropout(zoo):
+    task, models = zoo.load("postnorm:prenorm")
+    expected = decode(task, models, zoo.sample(), **EXTERNAL)
+    models[1].make_generation_fast_(retain_dropout=True)
+    assert_same(decode(task, models, zoo.sample(), **EXTERNAL), expected)
+
+
+def test_what_does_not_fit_a_rerankers_positions_is_reported(zoo, caplog):
+    decode(*zoo.load("postnorm:short"), zoo.sample(), min_len=12, **EXTERNAL)
+    assert "the reranker has 12 positions" in caplog.text
+    task, models = zoo.load("postnorm:with_bos --encoder-learned-pos --max-source-positions=10")
+    with pytest.raises(UsageError, match="longer than the model's 10 positions"):
+        decode(task, models, zoo.sample(), **EXTERNAL)

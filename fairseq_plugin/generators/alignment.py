@@ -4,10 +4,10 @@ import numpy as np
 
 
 def hard(
-    attention: np.ndarray, source: np.ndarray, target: np.ndarray, pad: int, eos: int
+    attention: np.ndarray, source: np.ndarray, target: np.ndarray, uncounted: tuple[int, ...]
 ) -> list[tuple[int, int]]:
-    """(source, target) positions of words, for `[S, T]` attention. Pad and EOS are not counted."""
-    source_words, target_words = ((side != pad) & (side != eos) for side in (source, target))
+    """(source, target) positions of words, for `[S, T]` attention."""
+    source_words, target_words = (~np.isin(side, uncounted) for side in (source, target))
     if not source_words.any():
         return []
     chosen = attention[source_words][:, target_words].argmax(0).tolist()

@@ -201,7 +201,7 @@ class BeamGenerator(SequenceGenerator):
             if self.options.print_alignment == "soft":
                 aligned = alignment.soft(attention, source, self.pad)
             else:
-                aligned = alignment.hard(attention, source, tokens, self.pad, self.eos)
+                aligned = alignment.hard(attention, source, tokens, (self.pad, self.eos))
         # Copies, since fairseq's commands divide the scores in place.
         return {
             "tokens": torch.from_numpy(tokens.copy()),

@@ -100,6 +100,14 @@ class GenerationOptions(GenerationConfig):
         if not self.sampling and (flags := self.changed("sampling_topk", "sampling_topp")):
             raise UsageError(f"{flags[0]} needs --sampling")
 
+    def check_length_beam(self, model: Any) -> None:
+        lengths = self.iter_decode_with_beam
+        if lengths > 1 and not getattr(model, "allow_length_beam", False):
+            name = type(model).__name__
+            raise UsageError(f"--iter-decode-with-beam {lengths}: a {name} predicts no length")
+        if self.nbest > lengths:
+            raise UsageError(f"--nbest {self.nbest} is more than --iter-decode-with-beam {lengths}")
+
     def member_weights(self, members: int) -> tuple[float, ...]:
         """`--ensemble-weights`, scaled to sum to one."""
         given = self.ensemble_weights

@@ -11,7 +11,7 @@ from fairseq.models import nat
 from torch import Tensor
 
 from fairseq_plugin.errors import UnsupportedError, UsageError
-from fairseq_plugin.generators import alignment, engines
+from fairseq_plugin.generators import alignment, engines, samples
 from fairseq_plugin.generators.options import GenerationOptions
 from fairseq_plugin.generators.registry import GeneratorRequest, register_generator
 from fairseq_plugin.notices import warn
@@ -44,20 +44,20 @@ def build_refine(request: GeneratorRequest) -> "RefinementGenerator":
         kinds = " and ".join(sorted({type(model).__name__ for model in models}))
         raise UsageError(f"{kinds} refine in different ways, so they cannot form an ensemble")
     assert refiners[0] is not None
-    _check(options, refiners[0], type(models[0]).__name__)
+    options.check_length_beam(models[0])
+    _warn_of_unused(options, refiners[0], type(models[0]).__name__)
     return RefinementGenerator(request.task.target_dictionary, models, options, refiners[0])
 
 
-def _check(options: GenerationOptions, refiner: type[loop.Refiner], name: str) -> None:
-    is_editor = issubclass(refiner, editing.Editor)
-    lengths = options.iter_decode_with_beam
-    if is_editor and lengths > 1:
-        raise UsageError(f"--iter-decode-with-beam {lengths}: a {name} predicts no length")
-    if options.nbest > lengths:
-        raise UsageError(f"--nbest {options.nbest} is more than --iter-decode-with-beam {lengths}")
-    unused = ["decoding_format", "length_beam" if is_editor else "iter_decode_eos_penalty"]
-    if flags := options.changed(*unused, *["ensemble_mode"] * (refiner is fixed_length.Viterbi)):
+def _warn_of_unused(options: GenerationOptions, refiner: type[loop.Refiner], name: str) -> None:
+    unused = ["decoding_format", "eos_token"]
+    unused += ["length_beam" if issubclass(refiner, editing.Editor) else "iter_decode_eos_penalty"]
+    if refiner is fixed_length.Viterbi:
+        unused += ["ensemble_mode"]
+    if flags := options.changed(*unused):
         warn(f"{', '.join(flags)}: no effect on a {name}")
+    if options.iter_decode_eos_penalty < 0:
+        warn("--iter-decode-eos-penalty: no effect below 0, as in fairseq")
 
 
 class RefinementGenerator(IterativeRefinementGenerator):
@@ -94,10 +94,11 @@ class RefinementGenerator(IterativeRefinementGenerator):
     ) -> list[list[dict[str, Any]]]:
         if constraints is not None:
             raise UsageError("iterative refinement takes no constraints")
-        source, lengths = (sample["net_input"][key] for key in ("src_tokens", "src_lengths"))
+        net_input = {key: sample["net_input"][key] for key in ("src_tokens", "src_lengths")}
+        source = net_input["src_tokens"]
         host_source = source.cpu()
         decoders = [
-            ParallelDecoder(model, model.forward_encoder([source, lengths]), is_fast)
+            ParallelDecoder(model, samples.encode(model, net_input), is_fast)
             for model, is_fast in self._members()
         ]
         weights = [weight for weight in self.member_weights if weight > 0]
@@ -157,15 +158,12 @@ class RefinementGenerator(IterativeRefinementGenerator):
         ):
             attention = attention[: len(candidate.tokens)]
             hypothesis["hypo_attn"], hypothesis["attention"] = attention, attention.T
-            # `<s>` is not printed, so it is not counted either.
-            words, output = (
-                side.masked_fill(side == self.bos, self.eos).numpy()
-                for side in (source[candidate.sentence], candidate.tokens)
-            )
+            words, output = source[candidate.sentence].numpy(), candidate.tokens.numpy()
             if self.options.print_alignment == "soft":
                 hypothesis["alignment"] = alignment.soft(attention.T.numpy(), words, self.pad)
             else:
-                pairs = alignment.hard(attention.T.numpy(), words, output, self.pad, self.eos)
+                unprinted = (self.bos, self.pad, self.eos)
+                pairs = alignment.hard(attention.T.numpy(), words, output, unprinted)
                 hypothesis["alignment"] = pairs
 
     def _ranked(self, hypotheses: list[dict[str, Any]], name: int) -> list[dict[str, Any]]:

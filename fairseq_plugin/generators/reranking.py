@@ -8,11 +8,13 @@ from typing import Any, Protocol
 import torch
 from fairseq.data import data_utils
 from fairseq.models import FairseqIncrementalDecoder
+from fairseq.modules import FairseqDropout
 from sacrebleu.metrics import CHRF
 from torch import Tensor
 
 from fairseq_plugin.errors import UsageError
 from fairseq_plugin.generators import samples
+from fairseq_plugin.notices import warn
 from fairseq_plugin.scorers.generic import select_encoding
 
 Results = list[list[dict[str, Any]]]
@@ -59,6 +61,9 @@ class ModelReranker:
             raise UsageError(f"the reranker, last in --path, is a {name}: not autoregressive")
         if decoder.dictionary.symbols != dictionary.symbols:
             raise UsageError("the reranker, last in --path, has another target dictionary")
+        for module in model.modules():
+            if isinstance(module, FairseqDropout):  # --retain-dropout is for drawing candidates
+                module.apply_during_inference = False
         self.model = model
         self.bos, self.pad = dictionary.bos(), dictionary.pad()
         self.expects_bos = _was_trained_with_bos(model)
@@ -69,7 +74,10 @@ class ModelReranker:
         device = samples.source(sample["net_input"]).device
         encoding = samples.encode(model, self._own_source(sample["net_input"]))
         longest = int(model.max_decoder_positions())
-        targets = [self._own_bos(h["tokens"].cpu())[:longest] for each in results for h in each]
+        targets = [self._own_bos(h["tokens"].cpu()) for each in results for h in each]
+        if max(map(len, targets)) > longest:
+            warn(f"the reranker has {longest} positions, and scores no more of a longer hypothesis")
+            targets = [target[:longest] for target in targets]
         sentences = torch.tensor([index for index, each in enumerate(results) for _ in each])
         at_once = max(1, TOKENS_AT_ONCE.get(device.type, 512) // max(map(len, targets)))
         means = []

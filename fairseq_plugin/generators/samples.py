@@ -42,6 +42,15 @@ def encode(model: Any, net_input: NetInput) -> Any:
     """The encoder's output, or None for a language model."""
     if not hasattr(model, "encoder"):
         return None
+    # The data's length filter does not count an `<s>` that a task or a reranker adds later.
+    positions = getattr(getattr(model.encoder, "embed_positions", None), "max_positions", None)
+    values = source(net_input)
+    is_wide = positions and is_text(values) and values.size(1) > positions
+    if (
+        is_wide
+        and max(source_lengths(net_input, model.encoder.embed_positions.padding_idx)) > positions
+    ):
+        raise UsageError(f"a source is longer than the model's {positions} positions")
     dtype = next(model.parameters()).dtype
 
     def cast(value: Any) -> Any:  # audio arrives in fp32, whatever the model's precision

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from fairseq_plugin.errors import UnsupportedError, UsageError
 from fairseq_plugin.generators import samples
 from fairseq_plugin.generators.registry import GeneratorRequest, register_generator
+from fairseq_plugin.notices import warn
 from fairseq_plugin.search.rules import repeating_tokens
 
 
@@ -28,6 +29,10 @@ def build_stock(request: GeneratorRequest) -> Any:
             if samples.is_refined(model) != refines:
                 task = "another --task" if refines else "--task translation_lev"
                 raise UsageError(f"model {number} is a {type(model).__name__}, which needs {task}")
+    if refines:
+        request.options.check_length_beam(request.models[0])
+        if request.options.nbest > 1:
+            warn("--nbest: no effect on fairseq's own refinement, which gives one hypothesis")
     if isinstance(generator, SequenceGenerator):
         searches = ("sampling", "diverse_beam_groups", "diversity_rate", "constraints")
         if type(generator.search) is BeamSearch and (flags := request.options.changed(*searches)):

@@ -65,5 +65,5 @@ def build_generator(task: Any, models: Any, args: Any, *more: Any, **kwargs: Any
     if reranker is None:
         return generator
     if getattr(generator, "beam_size", 1) < 2:
-        raise UsageError("reranking needs a --beam or an --iter-decode-with-beam of more than 1")
+        raise UsageError("nothing to rerank: this model and these flags give one hypothesis")
     return reranking.RerankedGenerator(generator, reranker, options.rerank_weight)

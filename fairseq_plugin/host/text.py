@@ -83,21 +83,20 @@ class Text:
             for word in tokenizer.tokenize_line(source.words or "")
             if known.index(word) == known.unk()
         )
+        unprinted = (known.bos(), self.pad, known.eos())
         source_words = [
             next(unknown, known.unk_word) if token == known.unk() else known[token]
             for token in source.tokens.tolist()
-            if token not in (self.pad, known.eos())
+            if token not in unprinted
         ]
         tokens = hypothesis["tokens"].cpu().numpy()
-        pairs = alignment.hard(
-            attention.float().cpu().numpy(), source.tokens, tokens, self.pad, known.eos()
-        )
+        pairs = alignment.hard(attention.float().cpu().numpy(), source.tokens, tokens, unprinted)
         aligned = {position: source_words[index] for index, position in pairs}
         words = []
-        for position, token in enumerate(tokens[tokens != known.eos()].tolist()):
+        for position, token in enumerate(tokens[~np.isin(tokens, unprinted)].tolist()):
             if token == self.target_dictionary.unk() and position in aligned:
                 words.append(self.replacements.get(aligned[position], aligned[position]))
-            elif token not in self.stripped and token != self.target_dictionary.bos():
+            elif token not in self.stripped:
                 words.append(self.target_dictionary[token])
         return " ".join(words)
 
