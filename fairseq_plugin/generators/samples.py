@@ -1,8 +1,10 @@
 """Reading fairseq's `net_input`, whose keys depend on the task."""
 
+import math
 from typing import Any
 
 import torch
+from fairseq.models.transformer import TransformerEncoderBase
 from torch import Tensor
 
 from fairseq_plugin.errors import UsageError
@@ -42,18 +44,20 @@ def encode(model: Any, net_input: NetInput) -> Any:
     """The encoder's output, or None for a language model."""
     if not hasattr(model, "encoder"):
         return None
-    # The data's length filter does not count an `<s>` that a task or a reranker adds later.
-    positions = getattr(getattr(model.encoder, "embed_positions", None), "max_positions", None)
-    values = source(net_input)
-    is_wide = positions and is_text(values) and values.size(1) > positions
-    if (
-        is_wide
-        and max(source_lengths(net_input, model.encoder.embed_positions.padding_idx)) > positions
-    ):
-        raise UsageError(f"a source is longer than the model's {positions} positions")
+    _check_length(model.encoder, net_input)
     dtype = next(model.parameters()).dtype
 
     def cast(value: Any) -> Any:  # audio arrives in fp32, whatever the model's precision
         return value.to(dtype) if torch.is_tensor(value) and value.is_floating_point() else value
 
     return model.encoder.forward_torchscript({key: cast(net_input[key]) for key in net_input})
+
+
+def _check_length(encoder: Any, net_input: NetInput) -> None:
+    """The data's length filter does not count an `<s>` that a task or a reranker adds later."""
+    if not isinstance(encoder, TransformerEncoderBase) or encoder.embed_positions is None:
+        return
+    positions = getattr(encoder.embed_positions, "max_positions", math.inf)
+    is_wide = source(net_input).size(1) > positions
+    if is_wide and max(source_lengths(net_input, encoder.padding_idx)) > positions:
+        raise UsageError(f"a source is longer than the model's {positions} positions")
