@@ -3,5 +3,6 @@
 generation:
   generator: refine
   iter_decode_max_iter: 9
+  iter_decode_force_max_iter: true
   iter_decode_with_beam: 5
   length_beam: likeliest
