@@ -53,6 +53,7 @@ class Member(NamedTuple):
 
     def encode(self, net_input: samples.NetInput) -> Any:
         if self.cache and self.cache.encoder:
+            samples.check_length(self.model.encoder, net_input)
             return self.cache.encoder(net_input)
         return samples.encode(self.model, net_input)
 

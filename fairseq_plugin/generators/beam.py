@@ -1,7 +1,6 @@
 """`--generator beam`: fairseq's beam search, on our step."""
 
 import contextlib
-import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +16,7 @@ from fairseq.sequence_generator import (
 from torch import Tensor
 
 from fairseq_plugin.errors import UnsupportedError, UsageError
-from fairseq_plugin.generators import alignment, assembly, cache, engines, samples
+from fairseq_plugin.generators import alignment, assembly, cache, engines, failures, samples
 from fairseq_plugin.generators.options import GenerationOptions
 from fairseq_plugin.generators.registry import GeneratorRequest, register_generator
 from fairseq_plugin.notices import notice, warn
@@ -27,8 +26,6 @@ from fairseq_plugin.search.endings import Hypothesis
 from fairseq_plugin.search.state import Batch
 from fairseq_plugin.search.step import Outcome
 from fairseq_plugin.search.trellis import Path
-
-logger = logging.getLogger(__name__)
 
 NOT_COVERED = (
     "score_reference",
@@ -109,20 +106,18 @@ class BeamGenerator(SequenceGenerator):
         with torch.cuda.device(source.device) if source.is_cuda else contextlib.nullcontext():
             outcomes = self._decode(net_input, prefix.long(), start_token)
 
-        names = sample["id"].tolist() if torch.is_tensor(sample.get("id")) else range(len(source))
         sources = source.cpu().numpy() if self.options.print_alignment else [None] * len(source)
         # fairseq repeats the one hypothesis that a prefix with EOS leaves, and scripts count lines.
         prefixes_end = prefix.eq(self.eos).any(1).tolist()
         results = []
-        for outcome, name, tokens, ends in zip(outcomes, names, sources, prefixes_end, strict=True):
+        for row, outcome in enumerate(outcomes):
             found = outcome.hypotheses or [self._placeholder()]
             if outcome.saw_nan or not outcome.hypotheses:
-                cause = "the model gave NaN" if outcome.saw_nan else "every token was ruled out"
-                effect = "some hypotheses were lost" if outcome.hypotheses else "it is left empty"
-                logger.warning("sentence %s: %s, so %s", name, cause, effect)
-            if len(found) == 1 and (ends or not outcome.hypotheses):
+                cause = failures.GAVE_NAN if outcome.saw_nan else "every token was ruled out"
+                failures.report(sample, row, cause, bool(outcome.hypotheses))
+            if len(found) == 1 and (prefixes_end[row] or not outcome.hypotheses):
                 found = found * self.beam_size
-            results.append([self._as_fairseq(hypothesis, tokens) for hypothesis in found])
+            results.append([self._as_fairseq(hypothesis, sources[row]) for hypothesis in found])
         return results
 
     def _decode(

@@ -54,6 +54,10 @@ class GenerationOptions(GenerationConfig):
     def reranks(self) -> bool:
         return self.rerank_mbr or self.iter_decode_with_external_reranker
 
+    @property
+    def needs_attention(self) -> bool:
+        return bool(self.print_alignment) or self.replace_unk is not None
+
     def changed(self, *names: str) -> list[str]:
         """The flags, among these fields, that are not at their defaults."""
         fields = self.__dataclass_fields__

@@ -1,6 +1,5 @@
 """`--generator refine`: iterative refinement with a length beam."""
 
-import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ from fairseq.models import nat
 from torch import Tensor
 
 from fairseq_plugin.errors import UnsupportedError, UsageError
-from fairseq_plugin.generators import alignment, engines, samples
+from fairseq_plugin.generators import alignment, engines, failures, samples
 from fairseq_plugin.generators.options import GenerationOptions
 from fairseq_plugin.generators.registry import GeneratorRequest, register_generator
 from fairseq_plugin.notices import warn
@@ -19,8 +18,6 @@ from fairseq_plugin.refinement import editing, fixed_length, loop
 from fairseq_plugin.refinement.decoder import ParallelDecoder
 from fairseq_plugin.refinement.ensemble import Ensemble
 from fairseq_plugin.scorers.admission import layers_obstacle
-
-logger = logging.getLogger(__name__)
 
 # By exact class of model and of decoder, since a subclass may refine in its own way.
 REFINERS: dict[tuple[type, type], type[loop.Refiner]] = {
@@ -107,13 +104,12 @@ class RefinementGenerator(IterativeRefinementGenerator):
         candidates = loop.refine(refiner)
 
         hypotheses = [_as_fairseq(each, self.retain_history) for each in candidates]
-        if self.options.print_alignment or self.options.replace_unk is not None:
+        if self.options.needs_attention:
             self._align(hypotheses, candidates, ensemble, host_source)
         found: list[list[dict[str, Any]]] = [[] for _ in source]
         for candidate, hypothesis in zip(candidates, hypotheses, strict=True):
             found[candidate.sentence].append(hypothesis)
-        names = sample["id"].tolist() if torch.is_tensor(sample.get("id")) else range(len(source))
-        return [self._ranked(each, name) for each, name in zip(found, names, strict=True)]
+        return [self._ranked(each, sample, row) for row, each in enumerate(found)]
 
     def _members(self) -> list[tuple[Any, bool]]:
         """The models that count, and whether each runs on the fast engine."""
@@ -166,11 +162,12 @@ class RefinementGenerator(IterativeRefinementGenerator):
                 pairs = alignment.hard(attention.T.numpy(), words, output, unprinted)
                 hypothesis["alignment"] = pairs
 
-    def _ranked(self, hypotheses: list[dict[str, Any]], name: int) -> list[dict[str, Any]]:
+    def _ranked(
+        self, hypotheses: list[dict[str, Any]], sample: dict[str, Any], row: int
+    ) -> list[dict[str, Any]]:
         real = [each for each in hypotheses if not each["score"].isnan()]
         if len(real) < len(hypotheses):
-            effect = "some hypotheses were lost" if real else "it is left empty"
-            logger.warning("sentence %s: the model gave NaN, so %s", name, effect)
+            failures.report(sample, row, failures.GAVE_NAN, bool(real))
         distinct: dict[tuple[int, ...], dict[str, Any]] = {}
         for each in sorted(real, key=lambda hypothesis: -float(hypothesis["score"])):
             distinct.setdefault(tuple(each["tokens"].tolist()), each)

@@ -44,7 +44,7 @@ def encode(model: Any, net_input: NetInput) -> Any:
     """The encoder's output, or None for a language model."""
     if not hasattr(model, "encoder"):
         return None
-    _check_length(model.encoder, net_input)
+    check_length(model.encoder, net_input)
     dtype = next(model.parameters()).dtype
 
     def cast(value: Any) -> Any:  # audio arrives in fp32, whatever the model's precision
@@ -53,7 +53,7 @@ def encode(model: Any, net_input: NetInput) -> Any:
     return model.encoder.forward_torchscript({key: cast(net_input[key]) for key in net_input})
 
 
-def _check_length(encoder: Any, net_input: NetInput) -> None:
+def check_length(encoder: Any, net_input: NetInput) -> None:
     """The data's length filter does not count an `<s>` that a task or a reranker adds later."""
     if not isinstance(encoder, TransformerEncoderBase) or encoder.embed_positions is None:
         return

@@ -9,7 +9,7 @@ from fairseq.iterative_refinement_generator import IterativeRefinementGenerator
 from fairseq.sequence_generator import SequenceGenerator
 from fairseq.sequence_scorer import SequenceScorer
 
-from fairseq_plugin.generators.options import GenerationOptions
+from fairseq_plugin.generators.options import GenerationOptions, flag
 from fairseq_plugin.notices import warn
 
 SEARCH = (
@@ -66,7 +66,7 @@ def warn_of_unused(options: GenerationOptions, generator: Any) -> None:
             warn(f"{', '.join(unused)}: no effect {where}")
     for name, needed in NEEDS.items():
         if (unused := options.changed(name)) and not options.changed(needed):
-            warn(f"{unused[0]}: no effect without --{needed.replace('_', '-')}")
+            warn(f"{unused[0]}: no effect without {flag(needed)}")
     if options.no_early_stop:
         warn("--no-early-stop: no effect, as in fairseq")
     if options.changed("rerank_weight") and not options.reranks:

@@ -102,7 +102,7 @@ class Text:
 
 
 def _string(dictionary: Any, tokens: list[int], *args: Any, **kwargs: Any) -> str:
-    # fairseq's own method is ten times faster on a list, but a subclass's may need a tensor.
+    # fairseq's own method is faster on a list, but a subclass's may need a tensor.
     is_plain = type(dictionary).string is Dictionary.string
     return dictionary.string(tokens if is_plain else torch.IntTensor(tokens), *args, **kwargs)
 

@@ -60,7 +60,7 @@ class Translator:
         if isinstance(inner, RerankedGenerator):
             inner = inner.inner
         if isinstance(inner, BeamGenerator):
-            inner.wants_attention = _needs_attention(self.options)
+            inner.wants_attention = self.options.needs_attention
             # Someone else's task may run the models itself.
             if type(self.task).inference_step.__module__.startswith("fairseq.tasks."):
                 with self._timed():
@@ -108,10 +108,6 @@ def one_line(context: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise UsageError(f"{context}: {str(error) or repr(error)}") from error
-
-
-def _needs_attention(options: GenerationOptions) -> bool:
-    return bool(options.print_alignment) or options.replace_unk is not None
 
 
 def _check_flags(cfg: Any, options: GenerationOptions) -> None:

@@ -6,7 +6,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from fairseq_plugin import kernels
-from fairseq_plugin.errors import UsageError
 from fairseq_plugin.scorers.weights import Embedding, Layers
 
 
@@ -45,9 +44,7 @@ class TransformerEncoder:
         return {"encoder_out": [padded(hidden).transpose(0, 1)], "encoder_padding_mask": [~is_real]}
 
     def _positions(self, places: Tensor, width: int) -> Tensor:
-        learned, table = self.embedding.learned_positions, self.positions
-        if learned is not None and width > len(learned) and places.max() >= len(learned):
-            raise UsageError(f"a source is longer than the model's {len(learned)} positions")
+        table = self.positions
         if width > len(table):
             table = self.positions = self.embedding.positions(2 * width)
         return table[places]

@@ -1,0 +1,16 @@
+"""How every generator names a sentence that it could not wholly decode."""
+
+import logging
+from typing import Any
+
+import torch
+
+logger = logging.getLogger(__name__)
+
+GAVE_NAN = "the model gave NaN"
+
+
+def report(sample: dict[str, Any], row: int, cause: str, has_hypotheses: bool) -> None:
+    name = int(sample["id"][row]) if torch.is_tensor(sample.get("id")) else row
+    effect = "some hypotheses were lost" if has_hypotheses else "it is left empty"
+    logger.warning("sentence %s: %s, so %s", name, cause, effect)
