@@ -1,9 +1,21 @@
 """The `fairseq-plugin` command."""
 
 import argparse
+import importlib
 import sys
 from importlib.util import find_spec
 from pathlib import Path
+
+from fairseq_plugin.errors import UsageError, error_line
+
+# Each module has `add_arguments(parser)` and `run(arguments)`. Only the chosen one is imported,
+# since `user-dir` runs inside other commands and must stay instant.
+TOOLS = {
+    "merge": ("host.job.merge", "join the outputs of shards, in the order of the input"),
+    "lexicon": ("tools.lexicon", "build a lexicon for --shortlist from a parallel corpus"),
+    "lattice": ("tools.lattice", "draw one sentence's beam from a --lattice-file"),
+    "export": ("export.command", "write an ensemble's encoder and step, to run with torch alone"),
+}
 
 
 def user_dir() -> Path:
@@ -14,12 +26,12 @@ def user_dir() -> Path:
     return Path(next(iter(data.submodule_search_locations))) / "fairseq_plugin_user_dir"
 
 
-def _print_user_dir() -> None:
+def _print_user_dir(_: argparse.Namespace) -> None:
     print(user_dir())
 
 
-def _run_doctor() -> None:
-    from fairseq_plugin import doctor  # `user-dir` runs inside other commands and must stay instant
+def _run_doctor(_: argparse.Namespace) -> None:
+    from fairseq_plugin import doctor
 
     sys.exit(0 if doctor.examine(user_dir()) else 1)
 
@@ -32,4 +44,14 @@ def main() -> None:
         ("doctor", _run_doctor, "print versions, the device, the repairs and what is wrong"),
     ]:
         commands.add_parser(name, help=summary, description=summary).set_defaults(run=run)
-    parser.parse_args().run()
+    for name, (module, summary) in TOOLS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        if sys.argv[1:2] == [name]:
+            tool = importlib.import_module(f"fairseq_plugin.{module}")
+            tool.add_arguments(command)
+            command.set_defaults(run=tool.run)
+    arguments = parser.parse_args()
+    try:
+        arguments.run(arguments)
+    except UsageError as error:
+        sys.exit(error_line(error))

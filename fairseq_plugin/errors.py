@@ -7,3 +7,7 @@ class UsageError(ValueError):
 
 class UnsupportedError(UsageError):
     """A generator or engine cannot serve this model or these flags, so `auto` tries the next."""
+
+
+def error_line(error: UsageError) -> str:
+    return "error: " + " ".join(str(error).split())

@@ -17,9 +17,9 @@ from torch import Tensor
 
 from fairseq_plugin.errors import UnsupportedError, UsageError
 from fairseq_plugin.generators import alignment, assembly, cache, engines, failures, samples
-from fairseq_plugin.generators.options import GenerationOptions
 from fairseq_plugin.generators.registry import GeneratorRequest, register_generator
 from fairseq_plugin.notices import notice, warn
+from fairseq_plugin.options import GenerationOptions
 from fairseq_plugin.scorers.admission import obstacle
 from fairseq_plugin.scorers.transformer import source_width
 from fairseq_plugin.search.endings import Hypothesis

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from fairseq_plugin.errors import UnsupportedError, UsageError
 from fairseq_plugin.generators import alignment, engines, failures, samples
-from fairseq_plugin.generators.options import GenerationOptions
 from fairseq_plugin.generators.registry import GeneratorRequest, register_generator
 from fairseq_plugin.notices import warn
+from fairseq_plugin.options import GenerationOptions
 from fairseq_plugin.refinement import editing, fixed_length, loop
 from fairseq_plugin.refinement.decoder import ParallelDecoder
 from fairseq_plugin.refinement.ensemble import Ensemble

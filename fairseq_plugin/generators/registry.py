@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from fairseq_plugin.errors import UnsupportedError, UsageError
-from fairseq_plugin.generators.options import GenerationOptions
 from fairseq_plugin.notices import notice
+from fairseq_plugin.options import GenerationOptions
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import functools
 
 @functools.cache
 def install() -> None:
+    from fairseq_plugin import models  # noqa: F401 (registers them)
     from fairseq_plugin.host import commands, dictionaries, flags, tasks
 
     commands.install()

@@ -3,16 +3,27 @@
 import functools
 import logging
 import sys
+from argparse import Namespace
 from types import ModuleType, TracebackType
 from typing import Any
 
 from fairseq import options as parsers
+from fairseq import utils
+from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 
-from fairseq_plugin.errors import UsageError
-from fairseq_plugin.host import generate, interactive
+from fairseq_plugin.errors import UsageError, error_line
+from fairseq_plugin.host import generate, interactive, speech
 from fairseq_plugin.notices import warn
 
-DRIVERS = {"fairseq_cli.generate": generate.main, "fairseq_cli.interactive": interactive.main}
+
+def run_generate(cfg: Any) -> Any:
+    if isinstance(cfg, Namespace):
+        cfg = convert_namespace_to_omegaconf(cfg)
+    utils.import_user_module(cfg.common)
+    return speech.main(cfg) if speech.serves(cfg) else generate.main(cfg)
+
+
+DRIVERS = {"fairseq_cli.generate": run_generate, "fairseq_cli.interactive": interactive.main}
 
 
 def install() -> None:
@@ -25,10 +36,6 @@ def install() -> None:
         parsers.parse_args_and_arch = functools.partial(_parse, parsers.parse_args_and_arch)
     if sum(word.partition("=")[0] == "--user-dir" for word in sys.argv) > 1:
         warn("only the last --user-dir counts: call fairseq_plugin.enable() from your own instead")
-
-
-def error_line(error: UsageError) -> str:
-    return "error: " + " ".join(str(error).split())
 
 
 def _imported_commands() -> list[tuple[str, ModuleType]]:

@@ -9,8 +9,8 @@ from fairseq.iterative_refinement_generator import IterativeRefinementGenerator
 from fairseq.sequence_generator import SequenceGenerator
 from fairseq.sequence_scorer import SequenceScorer
 
-from fairseq_plugin.generators.options import GenerationOptions, flag
 from fairseq_plugin.notices import warn
+from fairseq_plugin.options import GenerationOptions, flag
 
 SEARCH = (
     "beam",

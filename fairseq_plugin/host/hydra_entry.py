@@ -14,8 +14,8 @@ from hydra.utils import get_original_cwd
 from omegaconf import MISSING, OmegaConf
 
 from fairseq_plugin import host
-from fairseq_plugin.errors import UsageError
-from fairseq_plugin.host import commands, generate
+from fairseq_plugin.errors import UsageError, error_line
+from fairseq_plugin.host import commands
 
 CONFIGS = "../../fairseq_plugin_data/configs"  # Hydra reads this as a path among packages
 
@@ -43,6 +43,6 @@ def _run(cfg: Any) -> None:
             raise UsageError("task.data is required: it names the data folder")
         cfg = OmegaConf.create(OmegaConf.to_container(cfg, resolve=True, enum_to_str=True))
         OmegaConf.set_struct(cfg, True)
-        generate.main(cfg)
+        commands.run_generate(cfg)
     except UsageError as error:
-        sys.exit(commands.error_line(error))
+        sys.exit(error_line(error))

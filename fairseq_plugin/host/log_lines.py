@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from fairseq_plugin.generators.options import GenerationOptions
 from fairseq_plugin.host.text import Source, Text
 from fairseq_plugin.notices import warn
+from fairseq_plugin.options import GenerationOptions
 
 
 def hypothesis_lines(

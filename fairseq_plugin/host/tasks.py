@@ -12,9 +12,9 @@ from fairseq.sequence_generator import SequenceGenerator
 
 from fairseq_plugin.errors import UsageError
 from fairseq_plugin.generators import registry, reranking, samples
-from fairseq_plugin.generators.options import GenerationOptions
 from fairseq_plugin.generators.stock import mend_ngram_blocking
 from fairseq_plugin.host import checkpoints, flags
+from fairseq_plugin.options import GenerationOptions
 
 
 def install() -> None:

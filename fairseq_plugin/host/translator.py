@@ -17,10 +17,10 @@ from omegaconf import OmegaConf
 from fairseq_plugin.errors import UsageError
 from fairseq_plugin.generators import registry, samples
 from fairseq_plugin.generators.beam import BeamGenerator
-from fairseq_plugin.generators.options import GenerationOptions
 from fairseq_plugin.generators.reranking import RerankedGenerator
 from fairseq_plugin.host import checkpoints
 from fairseq_plugin.notices import warn
+from fairseq_plugin.options import GenerationOptions
 
 
 class Translator:

@@ -9,27 +9,25 @@ from typing import Any
 from fairseq.dataclass.configs import GenerationConfig
 
 from fairseq_plugin.errors import UsageError
-
-
-def _choice(text: str, *choices: str) -> Any:
-    # Checked in `check`, where the hub's arguments pass too, and argparse's usage page does not.
-    text = f"{text}: {', '.join(choices)} (default: {choices[0]})"
-    return field(default=choices[0], metadata={"help": text, "choices": choices})
+from fairseq_plugin.options.fields import choice, flag
+from fairseq_plugin.options.guided import GuidedOptions
+from fairseq_plugin.options.job import JobOptions
+from fairseq_plugin.options.speech import SpeechOptions
 
 
 @dataclass
-class GenerationOptions(GenerationConfig):
+class GenerationOptions(SpeechOptions, JobOptions, GuidedOptions, GenerationConfig):
     generator: str = field(
         default="auto",
         metadata={"help": "the decoder: auto (default), beam, refine, stock or a registered name"},
     )
-    engine: str = _choice("what computes the models' steps", "auto", "fast", "generic")
-    ensemble_mode: str = _choice("what an ensemble averages", "probs", "logprobs")
+    engine: str = choice("what computes the models' steps", "auto", "fast", "generic")
+    ensemble_mode: str = choice("what an ensemble averages", "probs", "logprobs")
     ensemble_weights: Any = field(
         default=None,
         metadata={"help": "one number for each model in --path, such as 2,1 (default: equal)"},
     )
-    length_beam: str = _choice("which lengths refinement tries", "window", "likeliest")
+    length_beam: str = choice("which lengths refinement tries", "window", "likeliest")
     rerank_mbr: bool = field(
         default=False, metadata={"help": "rerank hypotheses by minimum Bayes risk under chrF"}
     )
@@ -103,6 +101,9 @@ class GenerationOptions(GenerationConfig):
             )
         if not self.sampling and (flags := self.changed("sampling_topk", "sampling_topp")):
             raise UsageError(f"{flags[0]} needs --sampling")
+        self.check_guided()
+        self.check_job()
+        self.check_speech()
 
     def check_length_beam(self, model: Any) -> None:
         lengths = self.iter_decode_with_beam
@@ -129,7 +130,3 @@ class GenerationOptions(GenerationConfig):
         if not (min(weights) >= 0 and 0 < sum(weights) < math.inf):
             raise UsageError("--ensemble-weights must be finite, not negative, and not all zero")
         return tuple(weight / sum(weights) for weight in weights)
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")

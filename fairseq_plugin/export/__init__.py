@@ -1,0 +1,1 @@
+"""The ensemble step as a module, and its export."""

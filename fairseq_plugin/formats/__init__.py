@@ -1,0 +1,1 @@
+"""The files that the plugin reads and writes. Nothing here knows fairseq."""

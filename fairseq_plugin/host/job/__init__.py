@@ -1,0 +1,1 @@
+"""A whole job in one command: text in, and ordered text out."""

@@ -1,0 +1,1 @@
+"""Architectures, tasks and criteria. Importing this registers them with fairseq."""

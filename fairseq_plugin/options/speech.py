@@ -1,0 +1,9 @@
+"""Options for frame scores and Kaldi tables."""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class SpeechOptions:
+    def check_speech(self) -> None:
+        pass

@@ -1,0 +1,1 @@
+"""Commands of `fairseq-plugin` that need no model."""
