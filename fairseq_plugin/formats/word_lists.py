@@ -1,0 +1,34 @@
+"""Reads lists of phrases and of word rewards. Entries keep their line, for later messages."""
+
+import math
+
+from fairseq_plugin.errors import UsageError
+from fairseq_plugin.formats.lines import numbered_lines, place
+
+
+def read_phrases(path: str) -> list[tuple[int, str]]:
+    """Each phrase, with single spaces between its words, after its line number."""
+    return [
+        (number, " ".join(words))
+        for number, line in numbered_lines(path)
+        if (words := line.split())
+    ]
+
+
+def read_rewards(path: str) -> dict[str, tuple[int, float]]:
+    """The line number and the reward of each token. A reward of -inf is a ban."""
+    rewards: dict[str, tuple[int, float]] = {}
+    for number, phrase in read_phrases(path):
+        where, (token, *rest) = place(path, number), phrase.split()
+        if len(rest) != 1:
+            raise UsageError(f"{where}: expected a token and its reward, but found {phrase[:80]!r}")
+        try:
+            reward = float(rest[0])
+        except ValueError:
+            reward = math.nan
+        if not reward < math.inf:
+            raise UsageError(f"{where}: a reward is a number such as -1.5, or -inf: {rest[0]!r}")
+        first, earlier = rewards.setdefault(token, (number, reward))
+        if earlier != reward:
+            raise UsageError(f"{where}: {token!r} already has the reward {earlier} on line {first}")
+    return rewards
