@@ -1,1 +1,5 @@
-"""Architectures, tasks and criteria. Importing this registers them with fairseq."""
+"""`--arch extended_transformer`, its task and its criterion. Importing this registers them."""
+
+from fairseq_plugin.models import criterion, task, transformer
+
+__all__ = ["criterion", "task", "transformer"]

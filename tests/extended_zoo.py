@@ -1,0 +1,95 @@
+"""Random checkpoints of `--arch extended_transformer`, one for each option."""
+
+import functools
+import random
+
+import torch
+from fairseq import options, tasks
+from fairseq.data import Dictionary, indexed_dataset
+from fairseq.dataclass.utils import convert_namespace_to_omegaconf
+from omegaconf import OmegaConf
+from zoo import BOTH, Zoo, randomise
+
+FACTORS = {"case": ["lower", "title", "upper"], "tag": ["A", "B", "C", "D", "E"]}
+EXTENDED = f"--arch extended_transformer {BOTH} --criterion extended_cross_entropy"
+FACTORED = "--task factored_translation"
+OPTIONS = {
+    "extended": "",
+    "source_sum": f"{FACTORED} --source-factors case,tag",
+    "source_concat": f"{FACTORED} --source-factors case,tag --source-factor-combine concat",
+    "target_factors": f"{FACTORED} --target-factors case,tag",
+    "relative": "--relative-position-buckets 8 --relative-position-max-distance 10"
+    " --no-token-positional-embeddings",
+    "adaptive_input": "--adaptive-input-cutoffs 8,16 --adaptive-input-divisor 2",
+    "one_band": "--adaptive-input-cutoffs 8 --adaptive-input-divisor 1 --adaptive-input-dim 10",
+    "raise": "--learned-positions 12",
+    "clip": "--learned-positions 4 --position-mode clip",
+    "wrap": "--learned-positions 4 --position-mode wrap",
+    "length_ratio": "--length-ratio-head",
+    "everything": f"{FACTORED} --source-factors tag --target-factors case,tag --length-ratio-head"
+    " --relative-position-buckets 6 --adaptive-input-cutoffs 12 --learned-positions 5"
+    " --position-mode wrap --encoder-normalize-before --decoder-normalize-before"
+    " --decoder-output-dim 20 --layernorm-embedding",
+}
+
+
+class ExtendedZoo(Zoo):
+    """Knows the names in OPTIONS as well as the plain zoo's. Its data has both FACTORS."""
+
+    def __init__(self, folder):
+        super().__init__(folder)
+        chance = random.Random(1)
+        self.factors = {}
+        for name, symbols in FACTORS.items():
+            for side, lines in self.lines.items():
+                streams = [" ".join(chance.choices(symbols, k=len(each.split()))) for each in lines]
+                self.factors[name, side] = streams
+                write_factor(self.data, name, side, streams)
+
+    def flags(self, name):
+        """What `fairseq-train` needs after the data folder. Any further words are more flags."""
+        kind, *more = name.split()
+        return ["-s", "xx", "-t", "yy", *EXTENDED.split(), *OPTIONS[kind].split(), *more]
+
+    @functools.cache  # noqa: B019 (one object, for the whole run)
+    def path(self, names):
+        kind, *more = names.split()
+        if ":" in names or kind not in OPTIONS:
+            return super().path(names)
+        words = [str(self.data), *self.flags(names)]
+        args = options.parse_args_and_arch(options.get_training_parser(), words)
+        cfg = convert_namespace_to_omegaconf(args)
+        torch.manual_seed(1000 + list(OPTIONS).index(kind) + 100 * len(more))
+        model = tasks.setup_task(cfg.task).build_model(cfg.model)
+        randomise(model)
+        state = {
+            "cfg": OmegaConf.to_container(cfg, resolve=True, enum_to_str=True),
+            "model": model.state_dict(),
+            "optimizer_history": [{"lr_scheduler_state": {}}],
+            "extra_state": {},
+        }
+        torch.save(state, self.folder / f"{names}.pt")
+        return str(self.folder / f"{names}.pt")
+
+    def sample_for(self, task, sentences=slice(None), left_pad=True):
+        """`sample`, with the source factors that the task's models read."""
+        sample = self.sample(sentences, left_pad)
+        if hasattr(task, "add_source_factors"):
+            ids, names = sample["id"].tolist(), task.factors("source")
+            sample["names"] = [f"line {index + 1}" for index in ids]
+            factors = [[self.factors[name, "xx"][index] for name in names] for index in ids]
+            task.add_source_factors(sample, factors)
+        return sample
+
+
+def write_factor(data, name, side, streams):
+    (data / name).mkdir(exist_ok=True)
+    path = data / name / f"dict.{side}.txt"
+    path.write_text("".join(f"{symbol} 1\n" for symbol in FACTORS[name]))
+    dictionary = Dictionary.load(str(path))
+    for subset in ("train", "valid", "test"):
+        prefix = data / name / f"{subset}.xx-yy.{side}"
+        builder = indexed_dataset.make_builder(f"{prefix}.bin", "mmap", len(dictionary))
+        for line in streams:
+            builder.add_item(dictionary.encode_line(line, add_if_not_exist=False))
+        builder.finalize(f"{prefix}.idx")
