@@ -1,17 +1,26 @@
 """A matrix product whose weights are laid out once for the route that will read them."""
 
+import functools
+import timeit
 from collections.abc import Callable
+from typing import Literal
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from fairseq_plugin.errors import UsageError
+from fairseq_plugin.kernels import native
+
 Activation = Callable[[Tensor], Tensor]
+Route = Literal["best", "int8", "portable"]
 
 # Below this many weights, oneDNN's cost per call eats its gain.
-SMALLEST_PACKED = 2**17
+SMALLEST_FOR_ONEDNN = 2**17
 # oneDNN picks a layout for a number of rows, and uses it for any other.
 TYPICAL_ROWS = 160
+# Native products let a whole stack of layers run in one call, so oneDNN has to win by this much.
+ONEDNN_HANDICAP = 1.25
 # An activation's name in oneDNN, and its variant.
 FUSED: dict[Activation | None, tuple[str, str]] = {
     None: ("none", ""),
@@ -21,36 +30,77 @@ FUSED: dict[Activation | None, tuple[str, str]] = {
 
 
 class Linear:
-    def __init__(self, weight: Tensor, bias: Tensor | None, activation: Activation | None = None):
-        self.bias = bias
-        self.activation = activation
-        self.is_packed = _can_pack(weight)
-        if self.is_packed:
-            self.weight = torch.ops.mkldnn._reorder_linear_weight(weight, TYPICAL_ROWS)
-            self.fused = FUSED.get(activation, FUSED[None])
-            self.activation = None if activation in FUSED else activation
+    """`weight` and `bias` are there, as plain tensors, unless it `is_packed`."""
+
+    def __init__(
+        self,
+        weight: Tensor,
+        bias: Tensor | None,
+        activation: Activation | None = None,
+        route: Route = "best",
+    ):
+        self.native: native.Matrix | None = None
+        self.packed: Callable[[Tensor], Tensor] | None = None
+        fused = activation if activation in FUSED else None
+        is_tuned = route != "portable" and weight.is_cpu and weight.dtype == torch.float32
+        if route == "int8":
+            _check_int8(is_tuned)
+        suits_onednn = route == "best" and weight.numel() >= SMALLEST_FOR_ONEDNN and _has_onednn()
+        if is_tuned and native.is_available() and not (suits_onednn and _onednn_wins()):
+            self.packed = self.native = native.Matrix(weight, bias, fused, route == "int8")
+        elif is_tuned and suits_onednn:
+            self.packed = _onednn_product(weight, bias, fused)
         else:
-            self.weight = weight
+            self.weight, self.bias, fused = weight, bias, None
+        self.is_packed = self.packed is not None
+        self.activation = None if fused else activation  # what is left to apply
 
     def __call__(self, inputs: Tensor) -> Tensor:
         """`[rows, in]` to `[rows, out]`."""
-        if self.is_packed:
-            name, variant = self.fused
-            outputs = torch.ops.mkldnn._linear_pointwise.default(
-                inputs, self.weight, self.bias, name, [], variant
-            )
-        else:
+        if self.packed is None:
             outputs = functional.linear(inputs, self.weight, self.bias)
+        else:
+            outputs = self.packed(inputs)
         return outputs if self.activation is None else self.activation(outputs)
 
 
-def _can_pack(weight: Tensor) -> bool:
+def _check_int8(is_tuned: bool) -> None:
+    if not is_tuned:
+        raise UsageError("--quantize int8 is for fp32 on a CPU: add --cpu, without --fp16 or --bf16")
+    if not native.is_available():
+        raise UsageError(
+            "--quantize int8 needs the native CPU kernels: Linux, a processor with AVX2, "
+            "and a C++ compiler when fairseq-plugin is installed"
+        )
+
+
+def _has_onednn() -> bool:
     return (
-        weight.is_cpu
-        and weight.dtype == torch.float32
-        and weight.numel() >= SMALLEST_PACKED
-        and torch.backends.mkldnn.is_available()
+        torch.backends.mkldnn.is_available()
         # These operators are private, so a later torch may lack them.
         and hasattr(torch.ops.mkldnn, "_reorder_linear_weight")
         and hasattr(torch.ops.mkldnn, "_linear_pointwise")
     )
+
+
+def _onednn_product(
+    weight: Tensor, bias: Tensor | None, activation: Activation | None
+) -> Callable[[Tensor], Tensor]:
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight, TYPICAL_ROWS)
+    name, variant = FUSED[activation]
+    operator = torch.ops.mkldnn._linear_pointwise.default
+    return lambda inputs: operator(inputs, packed, bias, name, [], variant)
+
+
+@functools.cache
+def _onednn_wins() -> bool:
+    """It may where it has wider vectors than the native kernels. Then the two are timed."""
+    if torch.backends.cpu.get_cpu_capability() != "AVX512":
+        return False
+    weight = torch.arange(512 * 512, dtype=torch.float32, device="cpu").sin().view(512, 512)
+
+    def seconds(product: Callable[[Tensor], Tensor]) -> float:
+        return min(timeit.repeat(lambda: product(weight[:TYPICAL_ROWS]), number=1, repeat=8))
+
+    onednn = _onednn_product(weight, None, None)
+    return seconds(onednn) * ONEDNN_HANDICAP < seconds(native.Matrix(weight))

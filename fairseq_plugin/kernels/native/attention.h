@@ -1,0 +1,26 @@
+// Scaled dot-product attention. A memory's row is all heads' keys, and then their values.
+#pragma once
+#include "matrix.h"
+
+struct Heads {
+  Index count, width;
+  Index units() const { return count * width; }
+  float scale() const { return 1 / std::sqrt(float(width)); }
+};
+
+// The rows of a memory that some queries all see.
+struct Visible {
+  Rows memory;
+  Index length;
+  const Index* cells;          // or null, for the first `length` rows
+  const float* distance_bias;  // [length, heads], from the last row backwards; or null
+};
+
+// A few queries, on a memory as it lies. `report` is [queries * heads] rows of weights, or null.
+void attend_in_place(Heads, Range own_heads, Visible, Rows queries, Index count, Rows mixed,
+                     Rows report, char* scratch);
+Index in_place_bytes(Heads, Index queries, Index length);
+
+// One head of a sentence's attention to itself, from rows of queries, keys and values.
+void attend_within(const Team&, Heads, Index head, Rows projected, Index length, Rows mixed);
+Index within_bytes(Heads, Index length);

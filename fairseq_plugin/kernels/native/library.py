@@ -1,0 +1,77 @@
+"""Loading the library, and the checks that every tensor passes on its way in."""
+
+import ctypes
+import functools
+import logging
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fairseq_plugin.kernels.native.sources import library_path
+
+logger = logging.getLogger(__name__)
+
+Index, Pointer = ctypes.c_int64, ctypes.c_void_p
+# Each function's arguments: an index, or a pointer.
+SIGNATURES = {
+    "use_openmp": "p",
+    "plan_matrix": "ppp",
+    "pack_matrix": "ppi",
+    "product": "pppii",
+    "decode": "ppppi",
+    "encode": "ppppiii",
+    "normalise": "pppiii",
+    "top_k": "pppppiiiii",
+}
+OPENMP = ("GOMP_parallel", "GOMP_barrier", "omp_get_thread_num", "omp_get_num_threads")
+OUT_OF_MEMORY = 1
+
+
+def is_available() -> bool:
+    return _loaded() is not None
+
+
+@functools.cache
+def _loaded() -> ctypes.CDLL | None:
+    # torch's own kernels of these kinds need AVX2, FMA and F16C too.
+    if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+        return None
+    try:
+        library = ctypes.CDLL(str(library_path()))
+        # A symbol is looked up in a library's dependencies too, so this is the runtime torch uses.
+        runtime = ctypes.CDLL(torch._C.__file__)
+        entry_points = [ctypes.cast(runtime[name], Pointer) for name in OPENMP]
+    except (OSError, AttributeError) as error:
+        logger.info("no native CPU kernels; install again with a C++ compiler (%s)", error)
+        return None
+    for name, arguments in SIGNATURES.items():
+        getattr(library, name).argtypes = [Index if kind == "i" else Pointer for kind in arguments]
+    library.use_openmp((Pointer * len(OPENMP))(*entry_points))
+    return library
+
+
+def call(name: str, *arguments: Any) -> None:
+    library = _loaded()
+    if library is None:
+        raise RuntimeError("the native CPU kernels are not available")
+    status = getattr(library, name)(*arguments)
+    if status == OUT_OF_MEMORY:
+        raise MemoryError(f"{name}: out of memory")
+    if status:
+        raise IndexError(f"{name}: an index or a length is out of range")
+
+
+def address(tensor: Tensor, *shape: int, dtype: torch.dtype = torch.float32) -> int:
+    """Where a contiguous tensor lies. The caller keeps it alive."""
+    if tensor.shape != shape or tensor.dtype != dtype or not tensor.is_cpu:
+        found = f"{tensor.dtype} {list(tensor.shape)} on {tensor.device}"
+        raise ValueError(f"expected {dtype} {list(shape)} on cpu, not {found}")
+    if not tensor.is_contiguous():
+        raise ValueError(f"expected a contiguous tensor, not strides {tensor.stride()}")
+    return tensor.data_ptr()
+
+
+def floats(*shape: int) -> Tensor:
+    """Room for a result, whatever torch's default type and device are."""
+    return torch.empty(shape, dtype=torch.float32, device="cpu")

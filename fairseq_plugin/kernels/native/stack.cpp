@@ -1,0 +1,123 @@
+// A decoder's step and an encoder's pass, each in one parallel region.
+#include "stack.h"
+
+// The encoder takes whole sentences up to about this many rows at once, which bounds its memory.
+constexpr Index ENCODED_ROWS = 768;
+
+struct Step {
+  Index sentences, beam, positions;
+  Index sentence_stride, beam_stride;  // of the lineage
+  Index past_rows, source_rows;
+  Index reporting_block, report_width;
+  const Index *cells, *lineage, *steps, *source_starts, *source_lengths;
+  float* const* memories;  // by block
+  const float* distance_bias;
+  float* report;
+
+  const Index* ancestors(Index row) const {
+    return lineage + row / beam * sentence_stride + row % beam * beam_stride;
+  }
+
+  bool is_in_range() const {
+    auto is_cell = [&](Index cell) { return 0 <= cell && cell < past_rows; };
+    for (Index row = 0; row < sentences * beam; ++row) {
+      Index step = steps[row / beam];
+      if (step < 0 || step >= positions || !is_cell(cells[row])) return false;
+      if (!std::all_of(ancestors(row), ancestors(row) + step + 1, is_cell)) return false;
+    }
+    for (Index i = 0; source_starts && i < sentences; ++i)
+      if (source_starts[i] < 0 || source_lengths[i] < 1 ||
+          source_lengths[i] > source_rows - source_starts[i])
+        return false;
+    return true;
+  }
+};
+
+// Divides all heads of some items among a team, and calls `use(item, heads)` for a member's share.
+template <class Use>
+static void share_heads(const Team& team, Index items, Index heads, Use use) {
+  auto [task, end] = team.share(items * heads);
+  while (task < end) {
+    Index first = task % heads, count = std::min(heads - first, end - task);
+    use(task / heads, Range{first, first + count});
+    task += count;
+  }
+}
+
+static void attend_to_past(const Team& team, Heads heads, const Step& step, Rows past,
+                           Rows projected, Rows mixed) {
+  Index rows = step.sentences * step.beam;
+  auto [first, end] = team.share(rows);
+  for (Index row = first; row < end; ++row)
+    std::copy_n(projected[row] + heads.units(), past.stride, past[step.cells[row]]);
+  team.barrier();
+  share_heads(team, rows, heads.count, [&](Index row, Range own) {
+    Visible visible = {past, step.steps[row / step.beam] + 1, step.ancestors(row),
+                       step.distance_bias};
+    attend_in_place(heads, own, visible, projected.from(row), 1, mixed.from(row), {}, team.scratch);
+  });
+}
+
+static void attend_to_source(const Team& team, Heads heads, const Step& step, Rows source,
+                             Rows queries, Rows mixed, bool reports) {
+  share_heads(team, step.sentences, heads.count, [&](Index sentence, Range own) {
+    Index row = sentence * step.beam;
+    Visible visible = {source.from(step.source_starts[sentence]), step.source_lengths[sentence],
+                       nullptr, nullptr};
+    Rows report = reports ? Rows{step.report, step.report_width}.from(row * heads.count) : Rows{};
+    attend_in_place(heads, own, visible, queries.from(row), step.beam, mixed.from(row), report,
+                    team.scratch);
+  });
+}
+
+EXPORT Status decode(const Stack* stack, const Step* step, float* inputs, float* outputs,
+                     Index threads) {
+  if (!step->is_in_range()) return BAD_INDEX;
+  Heads heads = stack->heads;
+  Index rows = step->sentences * step->beam, width = heads.units();
+  Index bytes = in_place_bytes(heads, 1, step->positions);
+  for (Index i = 0; step->source_starts && i < step->sentences; ++i)
+    bytes = std::max(bytes, in_place_bytes(heads, step->beam, step->source_lengths[i]));
+
+  return run(stack->needs(rows, threads, bytes), [&](const Team& team) {
+    auto attend = [&](Index block, Rows projected, Rows mixed) {
+      Rows memory = {step->memories[block], 2 * width};
+      bool reports = block == step->reporting_block;
+      if (stack->blocks[block].kind == SELF_ATTENTION)
+        attend_to_past(team, heads, *step, memory, projected, mixed);
+      else
+        attend_to_source(team, heads, *step, memory, projected, mixed, reports);
+    };
+    stack->apply(team, {inputs, width}, {outputs, width}, rows, attend);
+  });
+}
+
+EXPORT Status encode(const Stack* stack, const Index* offsets, float* inputs, float* outputs,
+                     Index sentences, Index rows, Index threads) {
+  if (offsets[0] != 0 || offsets[sentences] != rows ||
+      !std::is_sorted(offsets, offsets + sentences + 1))
+    return BAD_INDEX;
+  Heads heads = stack->heads;
+  Index width = heads.units(), longest = 0;
+  for (Index i = 0; i < sentences; ++i) longest = std::max(longest, offsets[i + 1] - offsets[i]);
+  Index most_rows = std::min(rows, ENCODED_ROWS + longest);
+
+  return run(stack->needs(most_rows, threads, within_bytes(heads, longest)), [&](const Team& team) {
+    for (Index first = 0, end = 0; first < sentences; first = end) {
+      Index start = offsets[first];
+      while (end < sentences && offsets[end] - start < ENCODED_ROWS) ++end;
+      auto attend = [&](Index, Rows projected, Rows mixed) {
+        // By head and then by sentence, so that each member gets long sentences and short ones.
+        auto [task, last] = team.share(heads.count * (end - first));
+        for (; task < last; ++task) {
+          const Index* span = offsets + first + task % (end - first);
+          attend_within(team, heads, task / (end - first), projected.from(span[0] - start),
+                        span[1] - span[0], mixed.from(span[0] - start));
+        }
+      };
+      stack->apply(team, {inputs + start * width, width}, {outputs + start * width, width},
+                   offsets[end] - start, attend);
+      team.barrier();
+    }
+  });
+}

@@ -1,0 +1,165 @@
+"""All of an encoder's or a decoder's layers in one call. The structures mirror stack.h's."""
+
+import ctypes
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fairseq_plugin.kernels import Norm
+from fairseq_plugin.kernels.native.library import Index, Pointer, address, call, floats
+
+# Each block has an `input` and an `output` Linear, and source attention a `key_value` too.
+Blocks = Sequence[tuple[Any, Norm | None]]
+SELF_ATTENTION, SOURCE_ATTENTION, FEED_FORWARD = range(3)
+
+
+def _fields(kind: type, names: str) -> list[tuple[str, Any]]:
+    return [(name, kind) for name in names.split()]
+
+
+class NormLayout(ctypes.Structure):
+    _fields_ = (*_fields(Pointer, "weight bias"), ("epsilon", ctypes.c_float))
+
+
+class BlockLayout(ctypes.Structure):
+    _fields_ = (("kind", Index), *_fields(Pointer, "input output"), ("norm", NormLayout))
+
+
+class StackLayout(ctypes.Structure):
+    _fields_ = (
+        ("blocks", ctypes.POINTER(BlockLayout)),
+        *_fields(Index, "block_count is_pre_norm heads head_width"),
+        ("first_norm", NormLayout),
+    )
+
+
+class StepLayout(ctypes.Structure):
+    _fields_ = (
+        *_fields(Index, "sentences beam positions sentence_stride beam_stride"),
+        *_fields(Index, "past_rows source_rows reporting_block report_width"),
+        *_fields(Pointer, "cells lineage steps source_starts source_lengths"),
+        *_fields(Pointer, "memories distance_bias report"),
+    )
+
+
+class Stack:
+    def __init__(self, blocks: Blocks, first_norm: Norm | None, is_pre_norm: bool, heads: int):
+        if not self.can_serve(blocks, heads):
+            raise ValueError("the native kernels cannot run these blocks")
+        self.heads = heads
+        self.width: int = blocks[0][0].input.native.inputs
+        self.kinds = [_kind(block, self.width) for block, _ in blocks]
+        self.kept: list[object] = []  # what the layouts point to
+        layouts = (BlockLayout * len(blocks))()
+        for index, (block, norm) in enumerate(blocks):
+            matrices = block.input.native, block.output.native
+            self.kept += matrices
+            pointers = (matrix.pointer for matrix in matrices)
+            layouts[index] = BlockLayout(self.kinds[index], *pointers, self._norm(norm))
+        sizes = len(blocks), is_pre_norm, heads, self.width // heads
+        self.layout = StackLayout(layouts, *sizes, self._norm(first_norm))
+
+    @staticmethod
+    def can_serve(blocks: Blocks, heads: int) -> bool:
+        """Whether every product is native, activation and all, and has the usual shape."""
+        products = [each for block, _ in blocks for each in (block.input, block.output)]
+        if not products or any(each.native is None or each.activation for each in products):
+            return False
+        width = products[0].native.inputs
+        has_heads = heads > 0 and width % heads == 0
+        return has_heads and all(_kind(block, width) is not None for block, _ in blocks)
+
+    def encode(self, hidden: Tensor, offsets: Tensor) -> Tensor:
+        """`[N, D]` rows with no padding. Sentence b is `offsets[b]:offsets[b + 1]`, of `[B + 1]`."""
+        if SOURCE_ATTENTION in self.kinds:
+            raise ValueError("an encoder has no source to attend to")
+        hidden, offsets = hidden.contiguous(), offsets.contiguous()
+        rows, sentences = hidden.size(0), max(offsets.size(0) - 1, 0)
+        outputs = floats(rows, self.width)
+        call(
+            "encode",
+            ctypes.byref(self.layout),
+            address(offsets, sentences + 1, dtype=torch.long),
+            address(hidden, rows, self.width),
+            outputs.data_ptr(),
+            *(sentences, rows, torch.get_num_threads()),
+        )
+        return outputs
+
+    def decode(
+        self,
+        hidden: Tensor,  # [B * K, D]
+        past: Mapping[int, Tensor],  # by block, [cells, 2D]
+        cells: Tensor,  # [B, K] where this step's keys and values go
+        lineage: Tensor,  # [B, K, T]; sentence b sees `steps[b] + 1` positions
+        steps: Tensor,  # [B]
+        source: Mapping[int, Tensor] | None = None,  # by block, [rows, 2D]
+        source_starts: Tensor | None = None,  # [B] rows of the source
+        source_lengths: Tensor | None = None,  # [B]
+        distance_bias: Tensor | None = None,  # [T or more, H], for a key that many positions back
+        wants_attention: bool = False,
+    ) -> tuple[Tensor, Tensor | None]:
+        """One step's `[B * K, D]` states, and the last source attention, `[B, K, longest]`."""
+        sentences, beam, positions = lineage.shape
+        rows, long = sentences * beam, torch.long
+        if lineage.dtype != long or not lineage.is_cpu or (positions > 1 and lineage.stride(2) != 1):
+            raise ValueError("expected a lineage of int64 on cpu, with its positions side by side")
+        hidden, cells, steps = hidden.contiguous(), cells.contiguous(), steps.contiguous()
+        step = StepLayout(sentences, beam, positions, *lineage.stride()[:2], reporting_block=-1)
+        step.lineage = lineage.data_ptr()
+        step.cells = address(cells, sentences, beam, dtype=long)
+        step.steps = address(steps, sentences, dtype=long)
+        memories = (Pointer * len(self.kinds))()
+        step.memories = ctypes.addressof(memories)
+        step.past_rows = self._enter(past, SELF_ATTENTION, memories)
+        if distance_bias is not None:
+            distance_bias = distance_bias[:positions].contiguous()
+            step.distance_bias = address(distance_bias, positions, self.heads)
+
+        report = None
+        if SOURCE_ATTENTION in self.kinds:
+            if source is None or source_starts is None or source_lengths is None:
+                raise ValueError("this decoder needs a source")
+            step.source_rows = self._enter(source, SOURCE_ATTENTION, memories)
+            source_starts, source_lengths = source_starts.contiguous(), source_lengths.contiguous()
+            step.source_starts = address(source_starts, sentences, dtype=long)
+            step.source_lengths = address(source_lengths, sentences, dtype=long)
+            if wants_attention:
+                step.reporting_block = len(self.kinds) - 1 - self.kinds[::-1].index(SOURCE_ATTENTION)
+                step.report_width = min(max([0, *source_lengths.tolist()]), step.source_rows)
+                report = floats(sentences, beam, self.heads, step.report_width).zero_()
+                step.report = report.data_ptr()
+
+        outputs = floats(rows, self.width)
+        layouts = ctypes.byref(self.layout), ctypes.byref(step)
+        inputs = address(hidden, rows, self.width)
+        call("decode", *layouts, inputs, outputs.data_ptr(), torch.get_num_threads())
+        return outputs, None if report is None else report.mean(2)
+
+    def _enter(self, tensors: Mapping[int, Tensor], kind: int, memories: ctypes.Array) -> int:
+        """Note where the memories of one kind of block lie, and give the rows that they all have."""
+        rows = next(iter(tensors.values())).size(0) if tensors else 0
+        for index, own_kind in enumerate(self.kinds):
+            if own_kind == kind:
+                memories[index] = address(tensors[index], rows, 2 * self.width)
+        return rows
+
+    def _norm(self, norm: Norm | None) -> NormLayout:
+        if norm is None:
+            return NormLayout()
+        weight, bias = norm.weight.detach().clone(), norm.bias.detach().clone()
+        self.kept += weight, bias
+        return NormLayout(address(weight, self.width), address(bias, self.width), norm.epsilon)
+
+
+def _kind(block: Any, width: int) -> int | None:
+    first, second = block.input.native, block.output.native
+    if first.inputs != width or second.outputs != width:
+        return None
+    if hasattr(block, "key_value"):
+        return SOURCE_ATTENTION if first.outputs == second.inputs == width else None
+    if first.outputs == second.inputs:
+        return FEED_FORWARD
+    return SELF_ATTENTION if (first.outputs, second.inputs) == (3 * width, width) else None
