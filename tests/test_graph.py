@@ -11,7 +11,7 @@ from zoo import assert_same, build, decode
 
 from fairseq_plugin import kernels
 from fairseq_plugin.generators import assembly, cache, samples
-from fairseq_plugin.kernels import in_pytorch
+from fairseq_plugin.kernels import in_pytorch, native
 from fairseq_plugin.scorers.mixture import Mixture
 from fairseq_plugin.scorers.transformer import source_width
 from fairseq_plugin.search.runners import GraphRunner
@@ -30,6 +30,7 @@ def use_graphs(monkeypatch):
         runners = []
         imitate_cuda(monkeypatch)
         monkeypatch.setattr(in_pytorch, "_is_tuned", lambda _: False)
+        monkeypatch.setattr(native, "is_available", lambda: False)  # a replay misses them
         monkeypatch.setattr(torch, "inference_mode", lambda _: torch.no_grad())
         # Any kernels but PyTorch's own module are taken for Triton's, and so get a graph.
         monkeypatch.setattr(kernels, "for_device", lambda *_: mock.Mock(wraps=in_pytorch))

@@ -104,6 +104,7 @@ def test_triton_is_used_only_if_it_passes_its_trial(precision, monkeypatch, capl
 @pytest.mark.parametrize("activation", [None, functional.relu, functional.gelu, torch.tanh])
 @pytest.mark.parametrize("has_operator", [True, False])
 def test_linear(activation, has_operator, monkeypatch):
+    monkeypatch.setattr(linear.native, "is_available", lambda: False)
     if not has_operator:
         monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
     torch.manual_seed(0)

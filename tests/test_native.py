@@ -201,7 +201,9 @@ class Model:
         def memories(kind, real):
             rows = [i for i, (block, _) in enumerate(self.blocks) if isinstance(block, kind)]
             blank = torch.full((100 + 6 * beam, 2 * self.width), torch.nan)
-            return {i: blank.index_put([real], torch.randn(len(real), 2 * self.width)) for i in rows}
+            return {
+                i: blank.index_put([real], torch.randn(len(real), 2 * self.width)) for i in rows
+            }
 
         real_sources = torch.tensor([60, *range(2, 39), *range(50, 58)])
         return {

@@ -66,7 +66,9 @@ class Linear:
 
 def _check_int8(is_tuned: bool) -> None:
     if not is_tuned:
-        raise UsageError("--quantize int8 is for fp32 on a CPU: add --cpu, without --fp16 or --bf16")
+        raise UsageError(
+            "--quantize int8 is for fp32 on a CPU: add --cpu, without --fp16 or --bf16"
+        )
     if not native.is_available():
         raise UsageError(
             "--quantize int8 needs the native CPU kernels: Linux, a processor with AVX2, "

@@ -72,7 +72,7 @@ class Stack:
         return has_heads and all(_kind(block, width) is not None for block, _ in blocks)
 
     def encode(self, hidden: Tensor, offsets: Tensor) -> Tensor:
-        """`[N, D]` rows with no padding. Sentence b is `offsets[b]:offsets[b + 1]`, of `[B + 1]`."""
+        """`[N, D]` rows with no padding. Each sentence lies between two of the `[B + 1]` offsets."""
         if SOURCE_ATTENTION in self.kinds:
             raise ValueError("an encoder has no source to attend to")
         hidden, offsets = hidden.contiguous(), offsets.contiguous()
@@ -104,7 +104,11 @@ class Stack:
         """One step's `[B * K, D]` states, and the last source attention, `[B, K, longest]`."""
         sentences, beam, positions = lineage.shape
         rows, long = sentences * beam, torch.long
-        if lineage.dtype != long or not lineage.is_cpu or (positions > 1 and lineage.stride(2) != 1):
+        if (
+            lineage.dtype != long
+            or not lineage.is_cpu
+            or (positions > 1 and lineage.stride(2) != 1)
+        ):
             raise ValueError("expected a lineage of int64 on cpu, with its positions side by side")
         hidden, cells, steps = hidden.contiguous(), cells.contiguous(), steps.contiguous()
         step = StepLayout(sentences, beam, positions, *lineage.stride()[:2], reporting_block=-1)
@@ -127,7 +131,9 @@ class Stack:
             step.source_starts = address(source_starts, sentences, dtype=long)
             step.source_lengths = address(source_lengths, sentences, dtype=long)
             if wants_attention:
-                step.reporting_block = len(self.kinds) - 1 - self.kinds[::-1].index(SOURCE_ATTENTION)
+                step.reporting_block = (
+                    len(self.kinds) - 1 - self.kinds[::-1].index(SOURCE_ATTENTION)
+                )
                 step.report_width = min(max([0, *source_lengths.tolist()]), step.source_rows)
                 report = floats(sentences, beam, self.heads, step.report_width).zero_()
                 step.report = report.data_ptr()
@@ -139,7 +145,7 @@ class Stack:
         return outputs, None if report is None else report.mean(2)
 
     def _enter(self, tensors: Mapping[int, Tensor], kind: int, memories: ctypes.Array) -> int:
-        """Note where the memories of one kind of block lie, and give the rows that they all have."""
+        """Note where the memories of one kind of block lie, and give their number of rows."""
         rows = next(iter(tensors.values())).size(0) if tensors else 0
         for index, own_kind in enumerate(self.kinds):
             if own_kind == kind:
