@@ -7,8 +7,16 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from fairseq_plugin.errors import UnsupportedError, UsageError
     from fairseq_plugin.generators.registry import GeneratorRequest, register_generator
+    from fairseq_plugin.host.job.api import Model
 
-__all__ = ["GeneratorRequest", "UnsupportedError", "UsageError", "enable", "register_generator"]
+__all__ = [
+    "GeneratorRequest",
+    "UnsupportedError",
+    "UsageError",
+    "enable",
+    "load",
+    "register_generator",
+]
 
 
 def enable() -> None:
@@ -20,6 +28,19 @@ def enable() -> None:
     from fairseq_plugin import host
 
     host.install()
+
+
+def load(path: object, data: object = None, **options: object) -> "Model":
+    """A checkpoint, ready to `translate` lists of strings.
+
+    `data` is the folder of dictionaries, by default the checkpoint's. `options` are the flags of
+    fairseq-generate, such as `beam=4` or `remove_bpe=True`.
+    """
+    enable()
+
+    from fairseq_plugin.host.job.api import Model
+
+    return Model(path, data, options)
 
 
 def __getattr__(name: str) -> object:

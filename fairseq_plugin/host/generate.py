@@ -1,117 +1,177 @@
-"""The driver behind `fairseq-generate`: batches in, fairseq's own lines out."""
+"""The driver behind `fairseq-generate`: text or a subset in; ordered lines or fairseq's own out."""
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+import contextlib
+import itertools
+import json
+import logging
+import sys
+from collections.abc import Iterable
+from typing import Any, TextIO
 
-from fairseq_plugin.errors import UsageError
+from fairseq import utils
+
+from fairseq_plugin.formats import shards
+from fairseq_plugin.formats.drafts import draft_of
+from fairseq_plugin.host.job import checks, output, reading, settings
+from fairseq_plugin.host.job.answers import Answer, Answerer
+from fairseq_plugin.host.job.batches import Batch, Feed, Share
+from fairseq_plugin.host.job.binarised import OrderedSubset, SortedSubset
+from fairseq_plugin.host.job.progress import Progress
+from fairseq_plugin.host.job.ranks import Ranks, join_ranks
 from fairseq_plugin.host.log import log_speed, logger, open_log
-from fairseq_plugin.host.log_lines import hypothesis_lines
-from fairseq_plugin.host.quality import Quality
-from fairseq_plugin.host.subsets import shard_of, subset_batches
-from fairseq_plugin.host.text import Source, Text
+from fairseq_plugin.host.quality import Pair, Quality
+from fairseq_plugin.host.subsets import shard_of
+from fairseq_plugin.host.text import Text
 from fairseq_plugin.host.translator import Translator, one_line
+from fairseq_plugin.notices import warn
+from fairseq_plugin.options import GenerationOptions
 
-
-class Sentence(NamedTuple):
-    number: int
-    source: Source
-    source_text: str | None
-    reference_text: str | None
-    reference_tokens: list[int]
+REPORT_VERSION = 1
 
 
 def main(cfg: Any) -> Any:
-    if cfg.dataset.max_tokens is None and cfg.dataset.batch_size is None:
-        cfg.dataset.max_tokens = 12000
-    if cfg.generation.replace_unk is not None and cfg.dataset.dataset_impl != "raw":
-        raise UsageError("--replace-unk needs the source's words: pass --dataset-impl raw")
-    shard = shard_of(cfg)
+    return run(cfg).quality.scorer
 
-    with open_log(cfg) as output:
-        translator = Translator(cfg, logger)
-        with one_line(f"cannot read the subset {cfg.dataset.gen_subset}"):
-            dataset, batches = subset_batches(cfg, translator, *shard)
-        fusion = {"lm_model": translator.lm, "lm_weight": translator.options.lm_weight}
+
+def run(cfg: Any) -> "Job":
+    options = GenerationOptions.read(cfg.generation)
+    ranks = join_ranks(cfg)
+    with contextlib.ExitStack() as stack:
+        stdout = output.standard_output() if options.writes_to_stdout else None
+        if stdout:  # nothing else may reach it, whoever prints
+            stack.enter_context(contextlib.redirect_stdout(sys.stderr))
+        if ranks.rank:
+            cfg.common_eval.results_path = None
+            logging.disable(logging.INFO)
+        log = stack.enter_context(open_log(cfg, sys.stderr if stdout else None))
+        checks.check_job(cfg, options, ranks)
+        job = Job(cfg, options, ranks, log)
+        with job.open_output(stdout) as lines:
+            job.decode(lines)
+        if not ranks.rank:
+            job.finish()
+    return job
+
+
+class Job:
+    def __init__(self, cfg: Any, options: GenerationOptions, ranks: Ranks, log: TextIO):
+        self.cfg, self.options, self.ranks, self.log = cfg, options, ranks, log
+        self.shards, self.shard = shard_of(cfg)
+        size = reading.survey(options)
+        self.translator = translator = Translator(cfg, logger)
+        self.feed = self._feed(size)
+        fusion = {"lm_model": translator.lm, "lm_weight": options.lm_weight}
         generator = translator.build_generator(extra_gen_cls_kwargs=fusion)
         with one_line("cannot set up the text processing"):
-            text = Text(cfg, translator.task, generator)
-            quality = Quality(cfg, text)
+            self.text = Text(cfg, translator.task, generator)
+            self.quality = Quality(cfg, options, self.text)
+        from_text = options.input_file is not None
+        logs = not (from_text or options.writes_to_stdout or cfg.common_eval.quiet)
+        self.answerer = Answerer(translator, self.text, from_text=from_text, logs=logs)
+        self.sentences = self.tokens = 0  # of this run, without those that it resumed from
+        self.seconds = 0.0  # of the busiest rank
 
-        options, quiet = translator.options, cfg.common_eval.quiet
-        sentences = tokens = 0
-        for sample in batches:
-            if "net_input" not in sample:
-                continue
-            if options.constraints and sample.get("constraints") is None:
-                raise UsageError("--constraints reads phrases from fairseq-interactive's input")
-            inputs = list(_sentences(sample, dataset, text))
-            results = translator.translate(sample, _prefix(sample, options.prefix_size))
-            lines: list[str] = []
-            for sentence, hypotheses in zip(inputs, results, strict=True):
-                if not quiet:
-                    lines += _input_lines(sentence)
-                    lines += hypothesis_lines(
-                        sentence.number, hypotheses, sentence.source, text, options
-                    )
-                if sentence.reference_text is not None:
-                    _score(quality, sentence, hypotheses[0], text)
-                tokens += len(hypotheses[0]["tokens"])
-            output.write("".join(lines))
-            sentences += len(inputs)
-            batches.log({"wps": round(tokens / translator.seconds)})
+    def open_output(
+        self, stdout: output.Output | None
+    ) -> contextlib.AbstractContextManager[output.Output | None]:
+        path = self.options.output_file
+        if self.ranks.rank:
+            return contextlib.nullcontext()
+        if stdout or path is None:
+            return contextlib.nullcontext(stdout)
+        if not output.is_file(path):
+            return output.open_stream(path)
+        checks.check_shard_is_free(path, self.shard, self.shards)
+        with one_line("cannot read a file of this job"):
+            job = settings.describe(self.cfg, self.options)
+        this_run = {
+            "--num-shards": self.shards,
+            "--shard-id": self.shard,
+            "the number of ranks": self.ranks.size,
+            "the device": "cuda" if self.translator.uses_cuda else "cpu",
+        }
 
-        log_speed(sentences, tokens, translator.seconds)
-        if quality.sentences:
-            subset = cfg.dataset.gen_subset
-            print(f"Generate {subset} with beam={options.beam}: {quality.summary()}", file=output)
-        return quality.scorer
+        def label_shard() -> None:
+            if self.shards > 1:
+                common = {name: job[name] for name in job if name not in settings.BATCHING}
+                label = shards.Label(self.shard, self.shards, self.feed.size or 0, common)
+                shards.write_label(path, label)
 
+        return output.open_file(path, job | this_run, self.options.resume, label_shard)
 
-def _prefix(sample: dict[str, Any], size: int) -> Any:
-    if size and sample.get("target") is None:
-        raise UsageError("--prefix-size takes its tokens from the references, and there are none")
-    return sample["target"][:, :size] if size else None
+    def decode(self, lines: output.Output | None) -> None:
+        saved = 0
+        for pairs in lines.saved_windows() if lines else ():
+            self.quality.add([Pair(*pair) for pair in pairs])
+            saved += 1
+        saved = self.ranks.from_first(saved)
+        with contextlib.closing(self._progress(saved)) as progress:
+            for window in itertools.islice(self.feed.windows(self.text), saved, None):
+                shares = self.ranks.gather(
+                    (self._answer(window, progress), self.translator.seconds)
+                )
+                if shares:
+                    self.seconds = max(seconds for _, seconds in shares)
+                    with progress.bar.external_write_mode(self.log):
+                        self._write([each for answers, _ in shares for each in answers], lines)
 
+    def finish(self) -> None:
+        log_speed(self.sentences, self.tokens, self.seconds)
+        if self.quality.sentences:
+            self.log.writelines(f"{line}\n" for line in self.quality.signed_lines())
+            summary = f"with beam={self.options.beam}: {self.quality.summary()}"
+            print(f"Generate {self.feed.name} {summary}", file=self.log)
+        elif unused := self.options.changed("sacrebleu", "chrf", "ter"):
+            warn(f"{', '.join(unused)}: no effect without references")
+        if self.options.report_file is not None:
+            with draft_of(self.options.report_file) as draft:
+                draft.write_text(json.dumps(self.report(), indent=1) + "\n")
 
-def _sentences(sample: dict[str, Any], dataset: Any, text: Text) -> Iterator[Sentence]:
-    sources: Any = sample["net_input"].get("src_tokens")
-    references = sample.get("target")
-    has_tokens = sources is not None and not sources.is_floating_point()
-    sources = sources.numpy() if has_tokens else None
-    if has_tokens and text.source_dictionary and sources.max() >= len(text.source_dictionary):
-        raise UsageError("the data was binarised with a larger dictionary than the one beside it")
-    for row, number in enumerate(sample["id"].tolist()):
-        words = None if text.replacements is None else _original_text(dataset, "src", number)
-        source = Source(sources[row] if has_tokens else None, words)
-        source_text = text.source(source) if words is None else words
-        reference_text, tokens = None, []
-        if references is not None:
-            tokens = [token for token in references[row].tolist() if token != text.pad]
-            reference_text = text.decode(
-                text.target(tokens, escape_unk=True)
-                if words is None
-                else _original_text(dataset, "tgt", number)
-            )
-        source_text = None if source_text is None else text.decode(source_text)
-        yield Sentence(number, source, source_text, reference_text, tokens)
+    def report(self) -> dict[str, Any]:
+        return {
+            "version": REPORT_VERSION,
+            "sentences": self.sentences,
+            "tokens": self.tokens,
+            "seconds": self.seconds,
+            "sentences_per_second": self.sentences / self.seconds if self.seconds else 0,
+            "scores": self.quality.scores(),
+        }
 
+    def _feed(self, size: int | None) -> Feed:
+        options, ranks = self.options, self.ranks
+        share = Share(self.shard + self.shards * ranks.rank, self.shards * ranks.size)
+        if options.input_file is not None:
+            return reading.TextFeed(self.translator, share, size)
+        is_ordered = options.writes_lines or options.reference_file or ranks.size > 1
+        with one_line(f"cannot read the subset {self.cfg.dataset.gen_subset}"):
+            return (OrderedSubset if is_ordered else SortedSubset)(self.translator, share)
 
-def _original_text(dataset: Any, side: str, number: int) -> str:
-    lines: Any = getattr(dataset, side, None)
-    while not hasattr(lines, "get_original_text"):
-        # Tasks wrap the lines to truncate them, or to add a token.
-        if (lines := getattr(lines, "dataset", None)) is None:
-            raise UsageError("--replace-unk: this task's data does not keep its original text")
-    return lines.get_original_text(number)
+    def _progress(self, saved_windows: int) -> Progress:
+        size, done = self.feed.size, saved_windows * self.options.window_lines * self.ranks.size
+        total = None if size is None else len(range(self.shard, size, self.shards))
+        if total and done:
+            done = min(done, total)
+            logger.info(f"resuming after {done:,} of {total:,} lines")
+        return Progress(self.cfg, total, done, self.feed.is_ordered and not self.ranks.rank)
 
+    def _answer(self, window: Iterable[Batch], progress: Progress) -> list[Answer]:
+        answers = []
+        for batch in window:
+            if batch.sample and self.feed.is_ordered and self.translator.draws_from_torch:
+                # Or a resumed run would draw other numbers than an unbroken one.
+                utils.set_torch_seed(hash((self.cfg.common.seed or 0, batch.rows[0].number)))
+            answers += self.answerer.answer(batch)
+            progress.advance(len(batch.rows) * self.ranks.size)
+        return answers
 
-def _input_lines(sentence: Sentence) -> Iterator[str]:
-    for letter, line in (("S", sentence.source_text), ("T", sentence.reference_text)):
-        if line is not None:
-            yield f"{letter}-{sentence.number}\t{line}\n"
-
-
-def _score(quality: Quality, sentence: Sentence, best: dict[str, Any], text: Text) -> None:
-    assert sentence.reference_text is not None
-    output = text.decode(text.hypothesis(best, sentence.source))
-    quality.add(sentence.reference_text, sentence.reference_tokens, output, best["tokens"].tolist())
+    def _write(self, answers: list[Answer], lines: output.Output | None) -> None:
+        if self.feed.is_ordered:
+            answers.sort()
+        pairs = [answer.pair for answer in answers if answer.pair]
+        if lines:
+            lines.write([answer.line for answer in answers], pairs)
+        self.log.write("".join(answer.log for answer in answers))
+        self.quality.add(pairs)
+        self.sentences += len(answers)
+        self.tokens += sum(answer.tokens for answer in answers)
+        self.feed.log({"wps": round(self.tokens / self.seconds) if self.seconds else 0})

@@ -12,14 +12,15 @@ import torch
 from fairseq import utils
 from fairseq.data import data_utils
 from fairseq.dataclass.utils import convert_namespace_to_omegaconf
-from fairseq.tasks.translation_multi_simple_epoch import TranslationMultiSimpleEpochTask
 from fairseq.token_generation_constraints import unpack_constraints
 
 from fairseq_plugin.errors import UsageError
+from fairseq_plugin.host.job.targets import target_frame
 from fairseq_plugin.host.log_lines import hypothesis_lines
 from fairseq_plugin.host.text import Source, Text
 from fairseq_plugin.host.translator import Translator, one_line
 from fairseq_plugin.notices import warn
+from fairseq_plugin.options import GenerationOptions
 
 logger = logging.getLogger("fairseq_cli.interactive")  # scripts look for this name
 
@@ -45,6 +46,9 @@ def main(cfg: Any) -> None:
     }
     for flag in filter(unused.get, unused):
         warn(f"{flag}: no effect in fairseq-interactive")
+
+    if flags := GenerationOptions.read(cfg.generation).job_flags():
+        raise UsageError(f"{flags[0]} is for fairseq-generate")
 
     translator = Translator(cfg, logger)
     generator = translator.build_generator()
@@ -108,6 +112,8 @@ def _answer(
             "id": torch.tensor([numbers[index] for index in indices]),
             "net_input": {"src_tokens": batch.src_tokens, "src_lengths": batch.src_lengths},
             "constraints": batch.constraints,
+            "names": [f"sentence {numbers[index]}" for index in indices],
+            "records": [{} for _ in indices],
         }
         targets = [group[numbers[index]][1] for index in indices]
         before = translator.seconds
@@ -137,15 +143,7 @@ def _prefix(targets: list[str | None], translator: Translator, text: Text) -> to
         for target in targets
     ]
     prefix = data_utils.collate_tokens(tokens, text.pad).long()
-    tag = _forced_language_tag(translator.task)
-    return prefix if tag is None else torch.nn.functional.pad(prefix, (1, 0), value=tag)
-
-
-def _forced_language_tag(task: Any) -> int | None:
-    """The multilingual task forces this itself, but only when it is given no prefix."""
-    if not isinstance(task, TranslationMultiSimpleEpochTask):
-        return None
-    _, spec = task.args.langtoks["main"]
-    if not spec or task.args.lang_tok_replacing_bos_eos:
-        return None
-    return task.data_manager.get_decoder_langtok(task.args.target_lang, spec)
+    # The multilingual task forces its tag itself, but only when it is given no prefix.
+    for tag in target_frame(translator.task, translator.generator, []).before:
+        prefix = torch.nn.functional.pad(prefix, (1, 0), value=tag)
+    return prefix

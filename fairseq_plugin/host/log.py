@@ -16,6 +16,10 @@ logger = logging.getLogger("fairseq_cli.generate")  # scripts look for this name
 def open_log(cfg: Any, console: TextIO | None = None) -> Iterator[TextIO]:
     """A file under `--results-path`, or the console, which is standard output by default."""
     with _open(cfg, console or sys.stdout) as output:
+        for handler in logging.getLogger().handlers if console else ():
+            # Importing some of fairseq's modules sends the log to standard output.
+            if isinstance(handler, logging.StreamHandler) and handler.stream is sys.__stdout__:
+                handler.setStream(console)
         logging.basicConfig(
             format="%(asctime)s | %(levelname)s | %(name)s | %(message)s",
             datefmt="%Y-%m-%d %H:%M:%S",

@@ -20,7 +20,7 @@ def hypothesis_lines(
         words = text.hypothesis(hypothesis, source)
         score = float(hypothesis["score"] / math.log(2))
         token_scores = (hypothesis["positional_scores"] / math.log(2)).tolist()
-        yield f"H-{number}\t{score}\t{words}\n"
+        yield f"H-{number}\t{score}\t{text.with_factors(words, hypothesis, source)}\n"
         yield f"D-{number}\t{score}\t{text.decode(words)}\n"
         yield f"P-{number}\t{' '.join(f'{each:.4f}' for each in token_scores)}\n"
         if options.print_alignment:

@@ -27,18 +27,23 @@ def shard_of(cfg: Any) -> tuple[int, int]:
     return shards * ranks, shard * ranks + rank
 
 
-def subset_batches(cfg: Any, translator: Translator, shards: int, shard: int) -> tuple[Any, Any]:
-    task = translator.task
-    task.load_dataset(cfg.dataset.gen_subset, task_cfg=translator.saved_cfg.task)
-    dataset = task.dataset(cfg.dataset.gen_subset)
-    workers = cfg.dataset.num_workers
+def load_subset(cfg: Any, translator: Translator) -> Any:
+    translator.task.load_dataset(cfg.dataset.gen_subset, task_cfg=translator.saved_cfg.task)
+    return translator.task.dataset(cfg.dataset.gen_subset)
+
+
+def workers(cfg: Any, dataset: Any) -> int:
     # Text takes no time to batch, and after a fork each page that decoding writes is copied first.
-    if workers == 1 and type(dataset) is LanguagePairDataset:
-        workers = 0
+    is_needless = cfg.dataset.num_workers == 1 and type(dataset) is LanguagePairDataset
+    return 0 if is_needless else cfg.dataset.num_workers
+
+
+def subset_batches(cfg: Any, translator: Translator, shards: int, shard: int) -> tuple[Any, Any]:
+    dataset = load_subset(cfg, translator)
     batch_size = cfg.dataset.batch_size
     if cfg.dataset.num_shards > 1:  # shards take whole batches, so there must be enough of them
         batch_size = min(batch_size or len(dataset), -(-len(dataset) // shards))
-    epochs = task.get_batch_iterator(
+    epochs = translator.task.get_batch_iterator(
         dataset=dataset,
         max_tokens=cfg.dataset.max_tokens,
         max_sentences=batch_size,
@@ -48,7 +53,7 @@ def subset_batches(cfg: Any, translator: Translator, shards: int, shard: int) ->
         seed=cfg.common.seed,
         num_shards=shards,
         shard_id=shard,
-        num_workers=workers,
+        num_workers=workers(cfg, dataset),
         data_buffer_size=cfg.dataset.data_buffer_size,
     )
     return dataset, progress_bar.progress_bar(
@@ -57,6 +62,20 @@ def subset_batches(cfg: Any, translator: Translator, shards: int, shard: int) ->
         log_interval=cfg.common.log_interval,
         default_log_format="simple" if cfg.common.no_progress_bar else "tqdm",
     )
+
+
+def batch_limits(cfg: Any) -> dict[str, Any]:
+    return {
+        "max_tokens": cfg.dataset.max_tokens,
+        "max_sentences": cfg.dataset.batch_size,
+        "required_batch_size_multiple": _batch_multiple(cfg.dataset.required_batch_size_multiple),
+    }
+
+
+def group_by_size(indices: np.ndarray, sizes: np.ndarray, limits: dict[str, Any]) -> list[Any]:
+    """Batches of neighbours. A sentence of more than `--max-tokens` gets one of its own."""
+    sizes = np.minimum(sizes, limits["max_tokens"] or sizes.max())
+    return data_utils.batch_by_size(indices, None, sizes, **limits)
 
 
 def _batch_multiple(wanted: int) -> int:

@@ -1,7 +1,6 @@
 """From tokens to the strings that fairseq prints and scores."""
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,12 +13,14 @@ from fairseq_plugin.generators.reranking import BayesRiskReranker
 
 # What argparse stores for a bare --replace-unk.
 NO_REPLACEMENT_FILE = ("", "@@ ")
+# Each of these removals also deletes spaces, so it would ruin a line that has no subwords.
+SUBWORD_MARKS = {"sentencepiece": "\u2581", "wordpiece": "_", "letter": "|", "_EOW": "_EOW"}
 
 
-@dataclass(frozen=True)
-class Source:
+class Source(NamedTuple):
     tokens: np.ndarray | None  # as in the batch, padding included; None for speech
     words: str | None = None  # the text that the tokens were looked up from, where it is known
+    is_literal: bool = False  # whether a `</s>` among the words became an unknown token
 
 
 class Text:
@@ -51,6 +52,12 @@ class Text:
             line = line if step is None else step.decode(line)
         return line
 
+    def reference(self, line: str) -> str:
+        """A line of `--reference-file` as it is scored, whether or not it is in subwords."""
+        if self.bpe is None and SUBWORD_MARKS.get(self.post_process, "") in line:
+            return data_utils.post_process(line, self.post_process)
+        return line
+
     def source(self, source: Source) -> str | None:
         if self.source_dictionary is None or source.tokens is None:
             return None
@@ -58,32 +65,60 @@ class Text:
         return _string(self.source_dictionary, tokens, self.post_process)
 
     def target(self, tokens: list[int], escape_unk: bool = False) -> str:
-        return _string(
-            self.target_dictionary,
-            tokens,
-            self.post_process,
-            escape_unk=escape_unk,
-            extra_symbols_to_ignore=self.stripped,
-        )
+        return _string(self.target_dictionary, tokens, self.post_process, escape_unk, self.stripped)
 
     def hypothesis(self, hypothesis: dict[str, Any], source: Source) -> str:
+        if "error" in hypothesis:
+            return ""
         tokens = hypothesis["tokens"].tolist()
         if self.replacements is None or self.target_dictionary.unk() not in tokens:
             return self.target(tokens)
-        return data_utils.post_process(self._without_unks(hypothesis, source), self.post_process)
+        return self._joined(self._pieces(hypothesis, source))
 
-    def _without_unks(self, hypothesis: dict[str, Any], source: Source) -> str:
-        """Each `<unk>` becomes the source word that it attends to most, or that word's entry."""
+    def factors(
+        self, hypothesis: dict[str, Any], source: Source, decoded: bool = False
+    ) -> list[list[str]]:
+        """Each secondary factor's value for each word, which is that of its first subword."""
+        streams = hypothesis.get("factors")
+        if not streams or "error" in hypothesis:
+            return []
+        pieces, firsts = self._pieces(hypothesis, source), list[int]()
+        for position in range(len(streams[0])):
+            line = self._joined(pieces[: position + 1])
+            words = (self.decode(line) if decoded else line).split()
+            firsts = (firsts + [position] * len(words))[: len(words)]
+        return [[stream[position] for position in firsts] for stream in streams]
+
+    def with_factors(
+        self, line: str, hypothesis: dict[str, Any], source: Source, decoded: bool = False
+    ) -> str:
+        if not (streams := self.factors(hypothesis, source, decoded)):
+            return line
+        return " ".join(map("|".join, zip(line.split(), *streams, strict=True)))
+
+    def _joined(self, pieces: list[str]) -> str:
+        return data_utils.post_process(" ".join(filter(None, pieces)), self.post_process)
+
+    def _pieces(self, hypothesis: dict[str, Any], source: Source) -> list[str]:
+        """Each token as it is printed, which for a language tag is not at all."""
+        known, tokens = self.target_dictionary, hypothesis["tokens"].tolist()
+        hidden = {known.bos(), self.pad, known.eos(), *self.stripped}
+        pieces = ["" if token in hidden else known[token] for token in tokens]
+        if self.replacements is not None and known.unk() in tokens:
+            for position, word in self._aligned_words(hypothesis, source):
+                if tokens[position] == known.unk():
+                    pieces[position] = self.replacements.get(word, word)
+        return pieces
+
+    def _aligned_words(self, hypothesis: dict[str, Any], source: Source) -> list[tuple[int, str]]:
+        """Target positions, and the source word that each attends to most."""
         attention, known = hypothesis.get("attention"), self.source_dictionary
         if source.tokens is None or attention is None or not attention.numel():
             raise UsageError("--replace-unk needs a text model that reports its attention")
-        assert self.replacements is not None
-        unknown = (
-            word
-            for word in tokenizer.tokenize_line(source.words or "")
-            if known.index(word) == known.unk()
-        )
         unprinted = (known.bos(), self.pad, known.eos())
+        lost = (known.unk(), *unprinted) if source.is_literal else (known.unk(),)
+        words = tokenizer.tokenize_line(source.words or "")
+        unknown = (word for word in words if known.index(word) in lost)
         source_words = [
             next(unknown, known.unk_word) if token == known.unk() else known[token]
             for token in source.tokens.tolist()
@@ -91,20 +126,24 @@ class Text:
         ]
         tokens = hypothesis["tokens"].cpu().numpy()
         pairs = alignment.hard(attention.float().cpu().numpy(), source.tokens, tokens, unprinted)
-        aligned = {position: source_words[index] for index, position in pairs}
-        words = []
-        for position, token in enumerate(tokens[~np.isin(tokens, unprinted)].tolist()):
-            if token == self.target_dictionary.unk() and position in aligned:
-                words.append(self.replacements.get(aligned[position], aligned[position]))
-            elif token not in self.stripped:
-                words.append(self.target_dictionary[token])
-        return " ".join(words)
+        positions = np.flatnonzero(~np.isin(tokens, unprinted)).tolist()
+        return [(positions[word], source_words[index]) for index, word in pairs]
 
 
-def _string(dictionary: Any, tokens: list[int], *args: Any, **kwargs: Any) -> str:
-    # fairseq's own method is faster on a list, but a subclass's may need a tensor.
-    is_plain = type(dictionary).string is Dictionary.string
-    return dictionary.string(tokens if is_plain else torch.IntTensor(tokens), *args, **kwargs)
+def _string(
+    dictionary: Any, tokens: list[int], removal: Any, escape_unk: bool = False, stripped: Any = ()
+) -> str:
+    if type(dictionary) is Dictionary and not (escape_unk and dictionary.unk_index in tokens):
+        symbols, hidden = (
+            dictionary.symbols,
+            {dictionary.bos_index, dictionary.eos_index, *stripped},
+        )
+        if max(tokens, default=0) < len(symbols):  # the usual case, at a tenth of fairseq's cost
+            line = " ".join([symbols[token] for token in tokens if token not in hidden])
+            return data_utils.post_process(line, removal)
+    return dictionary.string(
+        torch.IntTensor(tokens), removal, escape_unk=escape_unk, extra_symbols_to_ignore=stripped
+    )
 
 
 def _read_replacements(path: str | None) -> dict[str, str] | None:

@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import copy
+import gc
 import logging
 import time
 from collections.abc import Iterator
@@ -19,8 +20,11 @@ from fairseq_plugin.generators import registry, samples
 from fairseq_plugin.generators.beam import BeamGenerator
 from fairseq_plugin.generators.reranking import RerankedGenerator
 from fairseq_plugin.host import checkpoints
+from fairseq_plugin.host.job import splitting
+from fairseq_plugin.host.job.task import TextTranslationTask
 from fairseq_plugin.notices import warn
 from fairseq_plugin.options import GenerationOptions
+from fairseq_plugin.options.fields import flag
 
 
 class Translator:
@@ -28,6 +32,8 @@ class Translator:
         self.cfg = cfg
         self.options = options = GenerationOptions.read(cfg.generation)
         _check_flags(cfg, options)
+        if cfg.dataset.max_tokens is None and cfg.dataset.batch_size is None:
+            cfg.dataset.max_tokens = 12000
         overrides = _model_overrides(cfg.common_eval.model_overrides)
         logger.info(cfg)
         if cfg.common.seed is not None and not options.no_seed_provided:
@@ -40,7 +46,8 @@ class Translator:
             self.task = tasks.setup_task(cfg.task)
         logger.info("loading model(s) from %s", cfg.common_eval.path)
         self.models, self.saved_cfg = checkpoints.load_models(cfg, self.task, overrides)
-        if samples.is_refined(self.models[0]) and type(self.task) is TranslationTask:
+        is_plain = type(self.task) in (TranslationTask, TextTranslationTask)
+        if samples.is_refined(self.models[0]) and is_plain:
             logger.info("the checkpoint is non-autoregressive, so the task is translation_lev")
             settings = OmegaConf.merge(cfg.task, {"_name": "translation_lev"})
             self.task = tasks.setup_task(settings)
@@ -60,14 +67,41 @@ class Translator:
         if isinstance(inner, RerankedGenerator):
             inner = inner.inner
         if isinstance(inner, BeamGenerator):
-            inner.wants_attention = self.options.needs_attention
+            inner.wants_attention = self.options.needs_attention or self._plots()
             # Someone else's task may run the models itself.
             if type(self.task).inference_step.__module__.startswith("fairseq.tasks."):
                 with self._timed():
                     inner.own_models()
+        is_ours = type(inner).__module__.startswith("fairseq_plugin.")
+        samples_by_batch = self.options.sampling and not is_ours
+        self.draws_from_torch = self.options.retain_dropout or samples_by_batch
         return self.generator
 
     def translate(self, sample: dict[str, Any], prefix: torch.Tensor | None) -> list[list[Any]]:
+        """Each row's hypotheses. A batch that runs out of memory is decoded in halves."""
+        try:
+            return self._decode(sample, prefix)
+        except (RuntimeError, MemoryError) as error:
+            if not splitting.is_out_of_memory(error):
+                raise
+        # Only here has the traceback let go of the failed attempt's tensors.
+        gc.collect()
+        torch.cuda.empty_cache()
+        size = len(sample["id"])
+        if size == 1:
+            name = sample["names"][0] if "names" in sample else f"sentence {int(sample['id'])}"
+            raise UsageError(f"{name}: out of memory, even in a batch of its own")
+        warn("out of memory, so a batch is split: lower --max-tokens or --batch-size to save time")
+        results = []
+        for rows in (slice(size // 2), slice(size // 2, size)):
+            half = splitting.rows_of(sample, rows, size)
+            results += self.translate(half, None if prefix is None else prefix[rows])
+        return results
+
+    def _plots(self) -> bool:
+        return self.options.plot_attention is not None
+
+    def _decode(self, sample: dict[str, Any], prefix: torch.Tensor | None) -> list[list[Any]]:
         with self._timed():
             if self.uses_cuda:
                 sample, prefix = utils.move_to_cuda((sample, prefix))
@@ -84,7 +118,7 @@ class Translator:
             model.to(torch.float16 if cfg.common.fp16 else torch.bfloat16)
         if self.uses_cuda and not cfg.distributed_training.pipeline_model_parallel:
             model.cuda()
-        if self.options.replace_unk is not None:
+        if self.options.replace_unk is not None or self._plots():
             # Some decoders report their attention only for this flag.
             cfg = copy.deepcopy(cfg)
             cfg.generation.print_alignment = "hard"
@@ -100,13 +134,13 @@ class Translator:
 
 
 @contextlib.contextmanager
-def one_line(context: str) -> Iterator[None]:
+def one_line(context: str, usage_errors_too: bool = False) -> Iterator[None]:
     """For steps where fairseq reports bad input as a bare Exception or a failed assertion."""
     try:
         yield
-    except UsageError:
-        raise
     except Exception as error:
+        if isinstance(error, UsageError) and not usage_errors_too:
+            raise
         raise UsageError(f"{context}: {str(error) or repr(error)}") from error
 
 
@@ -120,8 +154,9 @@ def _check_flags(cfg: Any, options: GenerationOptions) -> None:
         raise UsageError("--sampling needs --nbest to equal --beam")
     if cfg.common.amp:
         warn("--amp: no effect in decoding; use --fp16 or --bf16")
-    if cfg.dataset.batch_size is not None and cfg.dataset.batch_size < 1:
-        raise UsageError("--batch-size must be greater than 0")
+    for name in ("batch_size", "max_tokens"):
+        if cfg.dataset[name] is not None and cfg.dataset[name] < 1:
+            raise UsageError(f"{flag(name)} must be greater than 0")
 
 
 def _model_overrides(text: str) -> dict[str, Any]:

@@ -1,9 +1,78 @@
 """Options for files in and out, scoring and resuming."""
 
+# OmegaConf 2.0 cannot read `str | None`.
+# ruff: noqa: UP045
+
+import dataclasses
+import os
 from dataclasses import dataclass
+from typing import Optional
+
+from fairseq_plugin.errors import UsageError
+from fairseq_plugin.options.fields import choice, flag, option
+
+READ = ("input_file", "reference_file")
+WRITTEN = ("output_file", "report_file", "plot_attention")
 
 
 @dataclass
 class JobOptions:
+    input_file: Optional[str] = option(None, "text to translate: a file, a .gz, a .jsonl or -")
+    input_format: str = choice("how to read it; auto goes by the name", "auto", "text", "jsonl")
+    reference_file: Optional[str] = option(None, "a reference for each line of the input")
+    output_file: Optional[str] = option(None, "where line N answers line N of the input")
+    output_format: str = choice("how to write it; auto goes by the name", "auto", "text", "jsonl")
+    token_scores: bool = option(False, "add each token and its score to JSON output")
+    truncate_input: bool = option(False, "cut a line that is too long for the model")
+    window_lines: int = option(5000, "lines that are sorted by length, and saved, together")
+    resume: bool = option(False, "continue the run that was writing --output-file, if there is one")
+    chrf: bool = option(False, "also score with sacreBLEU's chrF")
+    ter: bool = option(False, "also score with sacreBLEU's TER")
+    report_file: Optional[str] = option(None, "write the scores and the speed here, as JSON")
+    plot_attention: Optional[str] = option(None, "a folder for pictures of the attention")
+
+    @property
+    def reads_json(self) -> bool:
+        return _is_json(self.input_format, self.input_file)
+
+    @property
+    def writes_json(self) -> bool:
+        # As text, a scored reference would be only the reference.
+        scores = self.output_format == "auto" and getattr(self, "score_reference", False)
+        return scores or _is_json(self.output_format, self.output_file)
+
+    @property
+    def writes_lines(self) -> bool:
+        return self.input_file is not None or self.output_file is not None
+
+    @property
+    def writes_to_stdout(self) -> bool:
+        return self.writes_lines and self.output_file in (None, "-", "/dev/stdout")
+
+    def job_flags(self) -> list[str]:
+        """Those in use. Only fairseq-generate's driver for text heeds them."""
+        fields = dataclasses.fields(JobOptions)
+        return [flag(each.name) for each in fields if getattr(self, each.name) != each.default]
+
     def check_job(self) -> None:
-        pass
+        if self.window_lines < 1:
+            raise UsageError("--window-lines must be greater than 0")
+        if self.input_file == self.reference_file == "-":
+            raise UsageError("--input-file and --reference-file cannot both be standard input")
+        if self.resume and (self.output_file is None or self.writes_to_stdout):
+            raise UsageError("--resume needs --output-file")
+        files: dict[str, str] = {}
+        for name in READ + WRITTEN:
+            path = getattr(self, name)
+            if path == "":
+                raise UsageError(f"{flag(name)} is empty")
+            if path is not None and path != "-" and not path.startswith("/dev/"):
+                earlier = files.setdefault(os.path.realpath(path), name)
+                if earlier != name and name in WRITTEN:
+                    raise UsageError(f"{flag(name)} would overwrite {flag(earlier)} {path}")
+
+
+def _is_json(given: str, path: str | None) -> bool:
+    if given != "auto":
+        return given == "jsonl"
+    return (path or "").lower().removesuffix(".gz").endswith((".jsonl", ".ndjson"))
