@@ -14,6 +14,7 @@ from tempfile import TemporaryFile
 Command = list[str | Path | int | float]
 
 _SPEED_LINE = re.compile(r"Translated ([\d,]+) sentences .* in ([\d.]+)s \(([\d.]+) sentences/s")
+_INTERACTIVE_LINE = re.compile(r"Total time: [\d.]+ seconds; translation time: ([\d.]+)")
 _SENTENCE_LINE = re.compile(r"^([STH])-(\d+)\t(.*)$", re.MULTILINE)
 
 
@@ -42,7 +43,7 @@ class Hypothesis:
 
 @dataclass(frozen=True)
 class Transcript:
-    """The output of `fairseq-generate`, by sentence number."""
+    """The output of `fairseq-generate` or `fairseq-interactive`, by sentence number."""
 
     sources: dict[int, str]
     references: dict[int, str]
@@ -100,6 +101,8 @@ def parse(output: str) -> Transcript:
 
 
 def _decoding_seconds(output: str) -> float:
+    if line := _INTERACTIVE_LINE.search(output):
+        return float(line[1])
     line = _SPEED_LINE.search(output)
     if line is None:
         raise BenchmarkError("the command printed no `Translated ...` line")

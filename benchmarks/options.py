@@ -3,8 +3,10 @@
 import argparse
 from pathlib import Path
 
+from benchmarks import BUILD
 from benchmarks.models import DEFAULT_SHARED
 from benchmarks.systems import SYSTEMS
+from benchmarks.targets import ROWS
 
 
 def positive(text: str) -> int:
@@ -19,6 +21,13 @@ def parse_arguments(description: str | None) -> argparse.Namespace:
         description=description,
         formatter_class=argparse.ArgumentDefaultsHelpFormatter,
     )
+    add = parser.add_argument_group("the table of targets").add_argument
+    add("--rows", nargs="+", choices=ROWS, metavar="ROW", help=f"only these: {', '.join(ROWS)}")
+    add("--results", type=Path, default=BUILD / "bench" / "results", help="rows are saved here")
+    only = parser.add_mutually_exclusive_group().add_argument
+    only("--prepare", action="store_true", help="only make the models and samples of the rows")
+    only("--report", action="store_true", help="only join the saved rows")
+
     add = parser.add_argument_group("model").add_argument
     add("--data", type=Path, help="your own binarised data folder, with --path")
     add("--path", help="your own checkpoint, or a:b:c for an ensemble, whose first also runs alone")
@@ -26,12 +35,12 @@ def parse_arguments(description: str | None) -> argparse.Namespace:
     add("--shared", type=Path, default=DEFAULT_SHARED, help="the reference model's folder")
 
     add = parser.add_argument_group("cases").add_argument
-    add("--subset", default="test", help="the split to sample")
+    add("--subset", help="the split to sample; if unset, test or the row's own")
     add("--sentences", type=positive, help="in every row; if unset, two batches or more")
-    add("--batch-sizes", type=positive, nargs="+", default=[1, 32, 128], help="in sentences")
-    add("--systems", nargs="+", choices=SYSTEMS, default=list(SYSTEMS), help="ratios need stock")
+    add("--batch-sizes", type=positive, nargs="+", help="in sentences; 1, 32 and 128 if unset")
+    add("--systems", nargs="+", choices=SYSTEMS, help="only these; ratios need stock")
     kinds = ["single", "ensemble"]
-    add("--models", nargs="+", choices=kinds, default=kinds, help="one model, an ensemble, or both")
+    add("--models", nargs="+", choices=kinds, help="one model or an ensemble; both if unset")
     add("--repeats", type=positive, default=1, help="the systems take turns; rows give the median")
 
     add = parser.add_argument_group("settings").add_argument
@@ -50,6 +59,21 @@ def parse_arguments(description: str | None) -> argparse.Namespace:
         parser.error("--data and --path go together")
     if args.path and args.shape:
         parser.error("--shape is for the reference model, and --path names another")
-    if not args.path:
-        args.shape = args.shape or "base"
+    args.is_grid = any([args.path, args.shape, args.batch_sizes, args.models, args.fp16])
+    if args.is_grid:
+        if args.rows or args.prepare or args.report:
+            parser.error(
+                "--rows, --prepare and --report are for the targets, whose cases are fixed"
+            )
+        args.shape = None if args.path else args.shape or "base"
+        args.subset = args.subset or "test"
+        args.batch_sizes = args.batch_sizes or [1, 32, 128]
+        args.models = args.models or kinds
+        args.systems = args.systems or ["stock", "plugin", "ctranslate2"]
+    settings = ["sentences", "subset", "systems", "beam", "lenpen", "max_len_b", "plugin_flags"]
+    args.changed = {
+        name: value
+        for name in [*settings, "post_process"]
+        if (value := getattr(args, name)) != parser.get_default(name)
+    }
     return args

@@ -1,122 +1,118 @@
-"""Measure stock fairseq, the plugin and CTranslate2 in one run, and print a Markdown table."""
+"""Measure stock fairseq, the plugin and CTranslate2 in one run, and print a Markdown table.
 
-import os
+By default it is the table of targets, with a plot. Rows are saved, so those measured separately
+are joined. With --data and --path, --shape, --batch-sizes, --models or --fp16, it is one model's
+table over batch sizes instead.
+"""
+
+import contextlib
+import datetime
+import json
 import sys
 from argparse import Namespace
-from pathlib import Path
 
-from benchmarks import BUILD
+from benchmarks import bart, floor, report
 from benchmarks.child import call_in_child
-from benchmarks.command import BenchmarkError, Command, parse, run
-from benchmarks.gpu_memory import GpuMemoryWatch
-from benchmarks.machine import Machine, probe, versions
-from benchmarks.models import model_of_shape
+from benchmarks.command import BenchmarkError
+from benchmarks.grid import measure_grid
+from benchmarks.machine import versions
+from benchmarks.measuring import Bench, settle_hardware
+from benchmarks.models import model_of_shape, sample_of
 from benchmarks.options import parse_arguments
-from benchmarks.sample import write_samples
+from benchmarks.quality import best_agreement, bleu
 from benchmarks.systems import SYSTEMS, Case, Unsupported
-from benchmarks.table import Measurement, Table, median_of
-
-WORK = BUILD / "bench"
-
-
-def default_sentences(batch_size: int, decodes_quickly: bool) -> int:
-    """Two batches or more. With the base shape, a whole run takes about 15 minutes on two cores."""
-    count = max(2 * batch_size, 32 if batch_size < 8 else 128)
-    return 8 * count if decodes_quickly else count
+from benchmarks.table import Measurement, Table
+from benchmarks.targets import ROWS, Result, Row
 
 
-def choose_model(args: Namespace) -> tuple[Path, list[Path]]:
-    if args.shape:
-        data, checkpoint = model_of_shape(args.shared, args.shape)
-        return data, [checkpoint]
-    checkpoints = [Path(name) for name in args.path.split(":")]
-    for path in [args.data, *checkpoints]:
-        if not path.exists():
-            raise BenchmarkError(f"{path} does not exist")
-    return args.data, checkpoints
+def settings_of(row: Row, args: Namespace) -> Namespace:
+    """The row's own settings, under those that the command line changed."""
+    own = {"subset": row.subset, "sentences": row.sentences, **row.search}
+    settings = Namespace(**vars(args) | own | args.changed)
+    settings.systems = [system for system in row.systems if system in (args.systems or SYSTEMS)]
+    settings.device, settings.fp16 = "cuda" if row.on_gpu else "cpu", row.on_gpu
+    return settings
 
 
-def settle_hardware(args: Namespace) -> Machine:
-    """Resolve the device and the thread count, once, for every system."""
-    machine = call_in_child(probe, args.device)
-    if args.device == "cuda" and machine.gpu_uuid is None:
-        raise BenchmarkError("--device cuda, but torch finds no GPU")
-    args.device = "cuda" if machine.gpu_uuid else "cpu"
-    args.threads = args.threads or machine.threads
-    os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(args.threads)
-    return machine
+def prepare(row: Row, settings: Namespace) -> Case:
+    """Make all that the row needs and that is not timed. It is kept for later runs."""
+    flags: tuple[str, ...] = ()
+    if row.model == "bart":
+        data = bart.convert()
+        checkpoint, flags = data / "model.pt", bart.flags(data, settings.max_len_b)
+    else:
+        data, checkpoint = model_of_shape(settings.shared, row.model, row.stored_in_fp16)
+    sample = sample_of(data, settings.subset, settings.sentences, row.batch_size)
+    case = Case(data, [checkpoint] * row.members, sample, flags, row.int8)
+    if "ctranslate2" in settings.systems:
+        with contextlib.suppress(Unsupported):  # its line of the table will say why
+            SYSTEMS["ctranslate2"](case, settings)
+    return case
 
 
-def print_method(args: Namespace, machine: Machine, checkpoints: list[Path]) -> None:
-    model = f"{args.shape} shape" if args.shape else args.path
-    if "ensemble" in args.models and len(checkpoints) == 1:
-        model += "; the ensemble is three copies of it"
-    plugin_flags = f"; the plugin also has `{args.plugin_flags}`" if args.plugin_flags else ""
-    print(
-        f"- Hardware: {machine.description}\n"
-        f"- Versions: {versions()}\n"
-        f"- Model: {model}\n"
-        f"- Settings: {args.device}, {'fp16' if args.fp16 else 'fp32'}, threads {args.threads}, "
-        f"beam {args.beam}, length penalty {args.lenpen:g}, at most {args.max_len_b} tokens"
-        f"{plugin_flags}\n"
-        f"- Method: each system decodes the same batches of `{args.subset}`, sampled evenly over "
-        "its lengths, in a new process with no warm-up. Decoding is the time of the `Translated` "
-        "line, command runs from start to exit, and memory is the peak. Runs per row: "
-        f"{args.repeats} (median). Ratios are to stock in the same run.\n"
-    )
-
-
-def measure(command: Command, machine: Machine, log: Path) -> Measurement:
-    with GpuMemoryWatch(machine.gpu_uuid) as gpu:
-        finished = run(command, log)
-    transcript = parse(finished.output)
-    return Measurement(transcript, finished.seconds, finished.peak_rss_bytes, gpu.peak_bytes)
-
-
-def run_case(case: Case, args: Namespace, machine: Machine, table: Table) -> bool:
-    """Print the case's rows, and return whether no command failed."""
-    counts = [str(len(case.checkpoints)), str(case.sample.batch_size), str(case.sample.sentences)]
-    repeats: dict[str, list[Measurement]] = {name: [] for name in SYSTEMS if name in args.systems}
-    succeeded = True
-    for repeat in range(1, args.repeats + 1):
-        # The systems take turns, so that a drift in the machine's speed falls on all of them.
-        for name in list(repeats):
-            log = WORK / f"{name}-models-{counts[0]}-batch-{counts[1]}.log"
-            try:
-                repeats[name].append(measure(SYSTEMS[name](case, args), machine, log))
-            except (Unsupported, BenchmarkError) as error:
-                table.print_note([*counts, name], str(error))
-                succeeded &= isinstance(error, Unsupported)
-                del repeats[name]
-                continue
-            if repeat == args.repeats:
-                stock = median_of(repeats["stock"]) if "stock" in repeats else None
-                table.print_row([*counts, name], median_of(repeats[name]), stock)
-    return succeeded
-
-
-def benchmark(args: Namespace) -> bool:
-    data, checkpoints = choose_model(args)
-    machine = settle_hardware(args)
-    quickly = args.device == "cuda" or args.shape == "small"
-    counts = {size: args.sentences or default_sentences(size, quickly) for size in args.batch_sizes}
-    samples = call_in_child(write_samples, data, args.subset, counts, WORK)
-    members = {
-        "single": checkpoints[:1],
-        "ensemble": checkpoints if len(checkpoints) > 1 else checkpoints * 3,
+def figures(run: Measurement, stock: Measurement | None, has_references: bool) -> Result:
+    return {
+        "decoding_seconds": run.transcript.decoding_seconds,
+        "command_seconds": run.command_seconds,
+        "peak_rss_bytes": run.peak_rss_bytes,
+        "peak_gpu_bytes": run.peak_gpu_bytes,
+        "bleu": bleu(run.transcript) if has_references else None,
+        "same_text": stock and best_agreement(stock.transcript, run.transcript),
     }
-    cases = [Case(data, members[kind], sample) for kind in args.models for sample in samples]
 
-    print_method(args, machine, checkpoints)
-    table = Table(on_gpu=args.device == "cuda")
-    table.print_header()
-    outcomes = [run_case(case, args, machine, table) for case in cases]
-    return all(outcomes)
+
+def measure_row(name: str, args: Namespace, bench: Bench) -> Result:
+    row, settings = ROWS[name], settings_of(ROWS[name], args)
+    case = prepare(row, settings)
+    runs = bench.run_case(name, case, settings)
+    result: Result = {"sentences": case.sample.sentences}
+    for system, run in runs.items():
+        result[system] = figures(run, runs.get("stock"), has_references=row.model != "bart")
+    if row.has_floor and "plugin" in runs:
+        products = floor.products_of(case, settings)
+        result |= call_in_child(floor.replay, case.checkpoints[0], products, case.int8)
+    return result
+
+
+def measure_targets(args: Namespace) -> bool:
+    only_gpu = args.device == "cuda"
+    machine = settle_hardware(args)
+    names = args.rows or [name for name, row in ROWS.items() if row.on_gpu or not only_gpu]
+    method = f"{machine.description}; {versions()}; {args.threads} threads; {datetime.date.today()}"
+    method += f"; median of {args.repeats} runs" if args.repeats > 1 else "; one run"
+    method += "".join(f"; {name} {value}" for name, value in args.changed.items())
+    table = Table(on_gpu=args.device == "cuda", file=sys.stderr)
+    bench = Bench(machine, table)
+    for name in names:
+        row = ROWS[name]
+        if row.on_gpu and args.device != "cuda":
+            continue
+        print(f"\n{name}: {row.title}", file=sys.stderr)
+        try:
+            if args.prepare:
+                settings = settings_of(row, args)
+                case = prepare(row, settings)
+                if row.has_floor:
+                    floor.products_of(case, settings)
+                continue
+            table.print_header()
+            saved = args.results / f"{name}.json"
+            saved.unlink(missing_ok=True)  # a failure must not leave an older figure in the table
+            result = {"version": report.VERSION, "method": method, **measure_row(name, args, bench)}
+            args.results.mkdir(parents=True, exist_ok=True)
+            saved.write_text(json.dumps(result, indent=2), encoding="utf-8")
+        except BenchmarkError as error:
+            print(f"error: {error}", file=sys.stderr)
+            bench.failed = True
+    return not bench.failed
 
 
 def main() -> None:
+    args = parse_arguments(__doc__)
     try:
-        succeeded = benchmark(parse_arguments(__doc__))
+        succeeded = args.report or (measure_grid if args.is_grid else measure_targets)(args)
+        if not args.is_grid and not args.prepare:
+            report.write(args.results)
     except BenchmarkError as error:
         sys.exit(f"error: {error}")
     sys.exit(0 if succeeded else "error: a command failed; see its row")

@@ -97,6 +97,7 @@ def _write_batches(sample: Sample) -> None:
     def sentence(index: int) -> dict[str, Any]:
         item = dataset[index]
         entry = {"id": index, "source": task.src_dict.string(item["source"]).split()}
+        entry["length"] = len(item["source"])
         if item["target"] is not None:
             entry["reference"] = task.tgt_dict.string(item["target"], escape_unk=True)
         return entry

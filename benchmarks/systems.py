@@ -4,7 +4,7 @@ import shlex
 import sys
 from argparse import Namespace
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from benchmarks.command import BenchmarkError, Command, script, user_dir_flags
@@ -21,16 +21,32 @@ class Case:
     data: Path
     checkpoints: list[Path]
     sample: Sample
+    flags: tuple[str, ...] = ()  # for fairseq, with and without the plugin
+    int8: bool = False  # for the systems that have it
 
 
 def stock(case: Case, args: Namespace) -> Command:
+    if "--no-repeat-ngram-size" in case.flags:
+        # Left alone, fairseq blocks nothing without a CUDA extension, and writes other text.
+        return [*generate(case, args), *user_dir_flags(), "--generator", "stock"]
+    return generate(case, args)
+
+
+def generate(case: Case, args: Namespace) -> Command:
     command: Command = [script("fairseq-generate"), *case.sample.fairseq_flags]
     command += ["--path", ":".join(map(str, case.checkpoints)), *_search_flags(args)]
+    command += case.flags
     return command + ["--cpu"] * (args.device == "cpu") + ["--fp16"] * args.fp16
 
 
 def plugin(case: Case, args: Namespace) -> Command:
-    return [*stock(case, args), *user_dir_flags(), *shlex.split(args.plugin_flags)]
+    command = [*generate(case, args), *user_dir_flags(), *shlex.split(args.plugin_flags)]
+    return command + ["--quantize", "int8"] * case.int8
+
+
+def baseline(case: Case, args: Namespace) -> Command:
+    """The plugin with one model, not quantised."""
+    return plugin(replace(case, checkpoints=case.checkpoints[:1], int8=False), args)
 
 
 def ctranslate2(case: Case, args: Namespace) -> Command:
@@ -40,7 +56,7 @@ def ctranslate2(case: Case, args: Namespace) -> Command:
         raise Unsupported("has no fp16 on a CPU")
     if not script("ct2-fairseq-converter").exists():
         raise Unsupported("not installed")
-    precision = "float16" if args.fp16 else "float32"
+    precision = "int8" if case.int8 else "float16" if args.fp16 else "float32"
     try:
         model = convert_for_ctranslate2(case.checkpoints[0], case.data, case.sample, precision)
     except BenchmarkError as error:
@@ -62,5 +78,6 @@ def _search_flags(args: Namespace) -> Command:
 SYSTEMS: dict[str, Callable[[Case, Namespace], Command]] = {
     "stock": stock,
     "plugin": plugin,
+    "baseline": baseline,
     "ctranslate2": ctranslate2,
 }

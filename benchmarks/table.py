@@ -1,8 +1,9 @@
-"""The benchmark's Markdown table."""
+"""A Markdown table with a line for each system's run."""
 
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 from statistics import median
+from typing import TextIO
 
 from benchmarks.command import Transcript
 from benchmarks.quality import best_agreement, bleu
@@ -29,7 +30,8 @@ def median_of(repeats: list[Measurement]) -> Measurement:
 
 
 class Table:
-    def __init__(self, on_gpu: bool) -> None:
+    def __init__(self, on_gpu: bool, file: TextIO | None = None) -> None:
+        self._file = file
         self._on_gpu = on_gpu
         self._columns = [
             *("models", "batch", "sentences", "     system"),
@@ -62,7 +64,8 @@ class Table:
 
     def _print(self, cells: list[str]) -> None:
         pairs = zip_longest(cells, self._columns, fillvalue="")
-        print("|", " | ".join(cell.rjust(len(column)) for cell, column in pairs), "|", flush=True)
+        line = " | ".join(cell.rjust(len(column)) for cell, column in pairs)
+        print("|", line, "|", file=self._file, flush=True)
 
 
 def _memory(peak: float | None, stock_peak: float | None) -> list[str]:

@@ -7,8 +7,8 @@ import pytest
 
 from benchmarks.command import BenchmarkError, Hypothesis, Transcript, parse, run
 from benchmarks.ctranslate2_generate import post_process
+from benchmarks.grid import default_sentences
 from benchmarks.quality import best_agreement, bleu, nbest_agreement, nbest_differences
-from benchmarks.run import default_sentences
 from benchmarks.sample import spread
 from benchmarks.table import Measurement, Table, median_of
 
