@@ -14,8 +14,12 @@ def bleu(transcript: Transcript) -> float | None:
     if not transcript.references:
         return None
     translations = [_best(transcript, number) or "" for number in transcript.references]
+    return corpus_bleu(translations, list(transcript.references.values()))
+
+
+def corpus_bleu(translations: list[str], references: list[str]) -> float:
     metric = BLEU(tokenize="none", smooth_method="none", force=True)
-    return metric.corpus_score(translations, [list(transcript.references.values())]).score
+    return metric.corpus_score(translations, [references]).score
 
 
 def best_agreement(first: Transcript, second: Transcript) -> float:

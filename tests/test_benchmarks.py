@@ -1,16 +1,21 @@
 """The parsing and comparison logic behind the benchmarks' figures."""
 
+import json
+import random
 import sys
+from argparse import Namespace
 from pathlib import Path
 
 import pytest
 
+from benchmarks import floor, phrases, report
 from benchmarks.command import BenchmarkError, Hypothesis, Transcript, parse, run
 from benchmarks.ctranslate2_generate import post_process
 from benchmarks.grid import default_sentences
 from benchmarks.quality import best_agreement, bleu, nbest_agreement, nbest_differences
 from benchmarks.sample import spread
 from benchmarks.table import Measurement, Table, median_of
+from benchmarks.targets import ROWS
 
 OUTPUT = """\
 2024-01-01 12:00:00 | INFO | fairseq_cli.generate | loading model(s) from H-1.pt
@@ -125,3 +130,93 @@ def test_ctranslate2_output_is_joined_as_fairseq_joins_it(subwords: str) -> None
 
     text = "\u2581ein hun@@ d \u2581bell@@"
     assert post_process(text, subwords) == data_utils.post_process(text, subwords)
+
+
+def test_interactive_gives_its_translation_time():
+    line = "Total time: 9.000 seconds; translation time: 1.250\n"
+    assert parse(OUTPUT + line).decoding_seconds == 1.25
+
+
+def test_the_floor_has_one_row_at_first_and_none_for_an_ended_sentence():
+    steps = floor.steps_taken("P-0\t-1 -1\nP-0\t-1 -1 -1 -1\nP-0\t-1\nH-1\t-1\ta b c\nP-1\t-1 -1\n")
+    assert steps == {0: 4, 1: 2}
+    assert floor.batch_rows([7, 3], [4, 2], beam=5) == (10, [2, 10, 5, 5])
+
+
+def test_the_floor_multiplies_as_much_as_fairseq_does(tmp_path, monkeypatch):
+    """With one sentence and one beam, fairseq has no padding or repeated row to leave out."""
+    import torch
+    from fairseq.data import Dictionary
+    from fairseq.models.transformer import TransformerModel, tiny_architecture
+    from torch.utils.flop_counter import FlopCounterMode
+
+    from fairseq_plugin.kernels.linear import Linear
+
+    tiny_architecture(args := Namespace())
+    task = Namespace(source_dictionary=Dictionary(), target_dictionary=Dictionary())
+    model = TransformerModel.build_model(args, task).eval()
+    torch.save({"model": model.state_dict()}, tmp_path / "model.pt")
+    with FlopCounterMode(display=False) as counter:
+        model(torch.full((1, 7), 3), torch.tensor([7]), torch.full((1, 3), 3))
+    counts = counter.get_flop_counts()["Global"]
+    expected = counts[torch.ops.aten.mm] + counts[torch.ops.aten.addmm]
+
+    operations, call = [], Linear.__call__
+
+    def counted(linear, inputs):
+        operations.append(2 * inputs.numel() * call(linear, inputs).size(1))
+
+    monkeypatch.setattr(Linear, "__call__", counted)
+    floor.replay(tmp_path / "model.pt", [floor.batch_rows([7], [3], beam=1)], int8=False)
+    assert sum(operations) == expected
+
+
+def saved_row(**systems):
+    def figures(seconds, memory, same_text=1.0):
+        times = {"decoding_seconds": seconds, "command_seconds": seconds + 6}
+        return times | {"peak_rss_bytes": memory, "peak_gpu_bytes": None, "same_text": same_text}
+
+    row = {"version": 1, "method": "here", "sentences": 8, "floor_seconds": 3, "weight_bytes": 60}
+    return row | {name: figures(*values) for name, values in systems.items()}
+
+
+def test_saved_rows_are_joined_beside_their_targets(tmp_path, capsys):
+    pytest.importorskip("matplotlib")
+    rows = {
+        "fp32-1": saved_row(stock=(12, 100), plugin=(4, 110, 0.875), ctranslate2=(5, 30)),
+        "fp32-32": saved_row(stock=(12, 100), plugin=(4, 50)),
+        "bart": saved_row(stock=(9, 160), plugin=(4, 100)),
+        "command": saved_row(plugin=(24, 100)),
+    }
+    for name, row in rows.items():
+        (tmp_path / f"{name}.json").write_text(json.dumps(row))
+    report.write(tmp_path)
+    lines = [line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines()]
+    table = {cells[0]: cells[2:] for cells in lines}
+    first = table[ROWS["fp32-1"].title]
+    assert first[:2] == ["1.25x; 87.5%", "yes; no"]
+    assert first[2:9] == ["8", "4.00", "3.00", "1.33x", "3.00x", "1.80x", "1.10x"]
+    assert table[ROWS["fp32-32"].title][:2] == ["not measured; 100.0%", "?; yes"]
+    assert table[ROWS["bart"].title][:2] == ["2.25x; 0.40x; 100.0%", "no; yes; yes"]
+    assert table[ROWS["command"].title][:2] == ["+25%", "no"]
+    assert table[ROWS["gpu-1"].title] == ["not measured"]
+    assert table["all of the above"] == ["at most 1.10x", "no"]
+    assert (tmp_path / "targets.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_phrases_are_whole_known_words_that_agree_with_the_reference(seed):
+    reference, draw = "a b@@ c rare d e@@ f@@ g h", random.Random(seed)
+    known = {*reference.split(), "x", "y@@"} - {"rare"}
+    required = phrases.required_phrases(reference, known, draw)
+    assert len(required) == 2
+    for phrase in required:
+        assert f" {phrases.joined(phrase)} " in " a bc rare d efg h "
+        assert "rare" not in phrase
+    avoided = phrases.avoided_phrases("a x <unk> y@@ h x", reference, known, draw)
+    assert sorted(avoided) == ["x", "y@@ h"]
+
+
+def test_phrases_are_counted_as_whole_tokens():
+    assert phrases.count_present(["a bc d", "a b"], [["a b", "bc d"], ["a b", "d"]]) == 2
+    assert phrases.count_listed(["a b a b", "ab c"], {"a b", "b", "b c", "a b a b"}) == 5
