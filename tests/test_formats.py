@@ -69,6 +69,7 @@ def test_a_token_of_a_lexicon_may_hold_a_no_break_space(save):
         ("a b -1\nc\n", "line 2: expected `source target log-probability`, as on"),
         ("c\n\na b -1\n", "line 3: expected one token"),
         ("a b\n", "line 1: .* found 2 columns"),
+        ("a,b,-0.5\n", "line 1: separate the columns with tabs"),
         ("a b 0.7\n", "line 1: '0.7' is above 0"),
         ("a b nan\n", "line 1: 'nan' is not a number"),
         ("a b -0,5\n", "line 1: '-0,5' is not a number"),
@@ -84,6 +85,11 @@ def test_a_malformed_lexicon_gives_the_file_and_line(save, text, message):
 def test_a_malformed_reward_gives_the_file_and_line(save, line):
     with pytest.raises(UsageError, match=r"file\.txt, line 2: "):
         read_rewards(save(f"a 1\n{line}\n"))
+
+
+def test_lines_ended_by_cr_alone_do_not_become_one_phrase(save):
+    with pytest.raises(UsageError, match="line 1: a lone CR"):
+        read_phrases(save("a b\rc\r"))
 
 
 def small_lattice(attention=None):

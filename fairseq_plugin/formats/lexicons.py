@@ -10,7 +10,8 @@ from fairseq_plugin.formats.lines import numbered_lines, place
 
 NULL_WORD = "<eps>"
 _ROUNDING = 1e-6  # the log of a sum that should have been 1
-_FIELD = re.compile(r"[^ \t]+")
+_FIELD = re.compile(r"[^ \t\r]+")
+_CSV_ENTRY = re.compile(r"[^,;]+([,;])[^,;]+\1-?\d+[.,]\d+(e-?\d+)?")
 
 
 class Lexicon(NamedTuple):
@@ -32,6 +33,8 @@ def read_lexicon(path: str, top_k: int | None) -> Lexicon:
             fields = _FIELD.findall(line)
             columns = _checked_columns(len(fields), columns, place(path, number))
         if columns == 1:
+            if not always and _CSV_ENTRY.fullmatch(fields[0]):
+                raise UsageError(f"{place(path, number)}: separate the columns with tabs")
             always.add(fields[0])
             continue
         source, target, score = fields[0], fields[1], _log_probability(fields[2], path, number)

@@ -8,11 +8,13 @@ from fairseq_plugin.formats.lines import numbered_lines, place
 
 def read_phrases(path: str) -> list[tuple[int, str]]:
     """Each phrase, with single spaces between its words, after its line number."""
-    return [
-        (number, " ".join(words))
-        for number, line in numbered_lines(path)
-        if (words := line.split())
-    ]
+    phrases = []
+    for number, line in numbered_lines(path):
+        if "\r" in line.strip():
+            raise UsageError(f"{place(path, number)}: a lone CR; end the lines with LF or CRLF")
+        if words := line.split():
+            phrases.append((number, " ".join(words)))
+    return phrases
 
 
 def read_rewards(path: str) -> dict[str, tuple[int, float]]:
