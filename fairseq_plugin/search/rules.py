@@ -1,10 +1,12 @@
 """Rules: each makes a few edits to a step's scores. Those that force come before those that ban."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from fairseq_plugin.search.scores import Scores
-from fairseq_plugin.search.state import Batch, Beam, Capacity, Window
+from fairseq_plugin.search.state import Batch, Beam, Capacity, Window, fill
 from fairseq_plugin.search.trellis import Trellis
 
 
@@ -25,6 +27,28 @@ class PenaliseToken(Rule):
         scores.logits[:, :, self.token].sub_(self.penalty)
 
 
+class RewardTokens(Rule):
+    def __init__(self, rewards: Sequence[tuple[int, float]], device: torch.device):
+        self.tokens = torch.tensor([token for token, _ in rewards], device=device)
+        self.rewards = torch.tensor([reward for _, reward in rewards], device=device)
+
+    def apply(self, scores: Scores, beam: Beam, trellis: Trellis, window: Window) -> None:
+        rewards = self.rewards.to(scores.logits.dtype).expand(*beam.tokens.shape, -1)
+        scores.logits.index_add_(2, self.tokens, rewards)
+
+
+class AddAfterEnd(Rule):
+    """Caffe2's post-EOS penalty, which is added to every continuation of an EOS."""
+
+    def __init__(self, eos: int, amount: float):
+        self.eos = eos
+        self.amount = amount
+
+    def apply(self, scores: Scores, beam: Beam, trellis: Trellis, window: Window) -> None:
+        normaliser = scores.normaliser
+        scores.normaliser = torch.where(beam.after(self.eos), normaliser - self.amount, normaliser)
+
+
 class ForcePrefix(Rule):
     def __init__(self, capacity: Capacity, pad: int):
         self.pad = pad
@@ -35,29 +59,36 @@ class ForcePrefix(Rule):
 
     def load(self, batch: Batch) -> None:
         # At least 1, or a graph captured without a prefix would leave the rule out for good.
-        self.longest = min(self.width, max(1, batch.prefix.size(1)))
-        self.prefix.fill_(self.pad)
-        self.prefix[: len(batch), : batch.prefix.size(1)] = batch.prefix
+        prefixes = [goal.prefix for goal in batch.goals]
+        self.longest = min(self.width, max(1, *map(len, prefixes)))
+        fill(self.prefix, [[*each] + [self.pad] * (self.width + 1 - len(each)) for each in prefixes])
 
     def apply(self, scores: Scores, beam: Beam, trellis: Trellis, window: Window) -> None:
         if window.first_step < self.longest:
-            tokens = self.prefix[beam.slots, beam.steps.clamp(max=self.width)]
+            tokens = self.prefix[beam.slots, beam.steps.clamp(max=self.width)].unsqueeze(1)
             scores.force(tokens, tokens != self.pad)
 
 
 class ForceEndAtLimit(Rule):
-    def __init__(self, capacity: Capacity, eos: int):
+    """With `exact`, EOS comes nowhere else, and is free, as under fairseq's --match-source-len."""
+
+    def __init__(self, capacity: Capacity, eos: int, exact: bool):
         self.limits = torch.zeros(capacity.slots, dtype=torch.long, device=capacity.device)
-        self.eos = torch.full_like(self.limits, eos)
+        self.eos = eos
+        self.tokens = self.limits.new_full((1, 1), eos)
+        self.exact = exact
         self.shortest = 0
 
     def load(self, batch: Batch) -> None:
-        self.limits[: len(batch)] = torch.tensor(batch.limits)
+        fill(self.limits, batch.limits)
         self.shortest = min(batch.limits)
 
     def apply(self, scores: Scores, beam: Beam, trellis: Trellis, window: Window) -> None:
         if window.last_step >= self.shortest:
-            scores.force(self.eos[: len(beam.slots)], beam.steps >= self.limits[beam.slots])
+            at_limit = (beam.steps >= self.limits[beam.slots]).unsqueeze(1)
+            scores.force(self.tokens, at_limit, free=self.exact)
+        if self.exact:
+            scores.logits[:, :, self.eos].fill_(-torch.inf)
 
 
 class BanEarlyEnd(Rule):

@@ -1,5 +1,6 @@
 """Next-token scores, and the sparse edits that rules make to them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -27,15 +28,34 @@ class Scores:
     logits: Tensor  # [B, K, padded V], contiguous, in the model's precision
     normaliser: Tensor  # [B, K] fp32; NaN if the model gave NaN
     attention: Tensor | None = None  # [B, K, S] fp32
+    factors: Sequence[Tensor] = ()  # each [B, K, its own V] log-probabilities
     forced: Forced | None = None
+    _block_maxima: Tensor | None = None
 
-    def force(self, tokens: Tensor, sentences: Tensor) -> None:
-        """Leave only `[B]` tokens to the chosen `[B]` sentences, in spite of any later ban."""
-        rows = sentences.unsqueeze(1).expand_as(self.normaliser)
-        tokens = tokens.unsqueeze(1).expand_as(rows)
-        logits = self.logits.gather(2, tokens.unsqueeze(2)).squeeze(2)
+    def force(self, tokens: Tensor, rows: Tensor, *, free: bool = False) -> None:
+        """Leave only these tokens to these rows, in spite of any later ban.
+
+        Both are `[B, K]` or `[B, 1]`. A free token has probability one.
+        """
+        rows, tokens = rows.expand_as(self.normaliser), tokens.expand_as(self.normaliser)
+        if free:
+            self.normaliser = self.normaliser.masked_fill(rows, 0)
+            logits = torch.zeros_like(rows, dtype=self.logits.dtype)
+        else:
+            logits = self.logits.gather(2, tokens.unsqueeze(2)).squeeze(2)
         if self.forced is not None:
             tokens = torch.where(rows, tokens, self.forced.tokens)
             logits = torch.where(rows, logits, self.forced.logits)
             rows = rows | self.forced.rows
         self.forced = Forced(rows, tokens, logits)
+
+    @property
+    def blocks(self) -> Tensor:
+        """`[B, K, V / BLOCK, BLOCK]`."""
+        return self.logits.unflatten(2, (-1, BLOCK))
+
+    def block_maxima(self) -> Tensor:
+        """For selectors: later edits are not seen."""
+        if self._block_maxima is None:
+            self._block_maxima = self.blocks.amax(3)
+        return self._block_maxima

@@ -9,30 +9,57 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from fairseq_plugin.search.phrase_index import PhraseIndex
 
 # Beyond the limit: the start token, the token after the last step, and a position that
 # finished sentences scribble on while a graph replays for the others.
 SPARE_POSITIONS = 3
 
 
+Phrase = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Goal:
+    """What is asked of one sentence."""
+
+    limit: int  # the last step, and so the most tokens before EOS
+    prefix: Phrase = ()  # tokens to force; pad leaves its step free
+    required: Sequence[Phrase] = ()
+    exempt: Sequence[int] = ()  # the numbers of phrases in the avoid list that it may use
+    shortlist: np.ndarray | None = None  # the tokens that it may use
+    expected_length: float = 0  # for the brevity penalty
+    seed: int = 0
+
+
 @dataclass(frozen=True)
 class Batch:
     encodings: Sequence[Any]  # each model's encoder output, which only its scorer reads
     source_width: int  # S of the encodings that scorers keep in buffers
-    limits: Sequence[int]  # [B] the most tokens before EOS
+    goals: Sequence[Goal]
     start_token: int
-    prefix: Tensor  # [B, P] tokens to force, or pad; P may be 0
-    first: int = 0  # where these sentences start in the encodings
+    avoided: PhraseIndex | None = None  # a list for each sentence
+    first: int = 0  # where these sentences start in the encodings, and among the lists
 
     def __len__(self) -> int:
-        return len(self.limits)
+        return len(self.goals)
+
+    @property
+    def limits(self) -> list[int]:
+        return [goal.limit for goal in self.goals]
+
+    def shortlisted(self) -> np.ndarray:
+        """The tokens that any of the sentences may use."""
+        lists = [goal.shortlist for goal in self.goals if goal.shortlist is not None]
+        return np.unique(np.concatenate(lists)) if lists else np.empty(0, dtype=np.int64)
 
     def parts(self, size: int) -> Iterator["Batch"]:
         for first in range(0, len(self), size):
-            part = slice(first, first + size)
-            yield replace(self, limits=self.limits[part], prefix=self.prefix[part], first=first)
+            yield replace(self, goals=self.goals[first : first + size], first=first)
 
 
 @dataclass(frozen=True)
@@ -45,6 +72,12 @@ class Capacity:
     source_width: int
     prefix_width: int
     device: torch.device
+    required_width: int = 0  # a sentence's required tokens
+    shortlist_width: int = 0  # all the sentences' tokens
+    # The sentences' own avoided phrases: see PhraseIndex.
+    avoided_entries: int = 0
+    avoided_words: int = 0
+    avoided_bans: int = 0
 
     @property
     def cells_per_position(self) -> int:
@@ -56,7 +89,7 @@ class Capacity:
 
     def joined(self, other: "Capacity") -> "Capacity":
         """The least that holds whatever either does."""
-        sizes = ("slots", "positions", "source_width", "prefix_width")
+        sizes = vars(self).keys() - {"device"}
         larger: Any = {size: max(getattr(self, size), getattr(other, size)) for size in sizes}
         return replace(self, **larger)
 
@@ -70,9 +103,12 @@ class Window(NamedTuple):
 
 
 class Candidates(NamedTuple):
-    scores: Tensor  # [B, N] summed log-probabilities, best first; -inf stands for none
+    scores: Tensor  # [B, N] summed log-probabilities, in order of preference; -inf for none
     tokens: Tensor  # [B, N]
     parents: Tensor  # [B, N] rows of the beam
+
+    def chosen(self, places: Tensor) -> "Candidates":
+        return Candidates(*(field.gather(1, places) for field in self))
 
 
 class Beam(NamedTuple):
@@ -118,8 +154,14 @@ class Beam(NamedTuple):
     def first_row(self) -> "Beam":
         return Beam(*(field if field.dim() == 1 else field[:, :1] for field in self))
 
-    def advance(self, survivors: Candidates, next_cells: Tensor, window: Window) -> None:
-        """Become the K survivors. A sentence is done when none of them is real."""
+    def after(self, token: int) -> Tensor:
+        """`[B, K]`: whether a hypothesis has just chosen the token, and not started from it."""
+        return (self.tokens == token) & (self.steps > 0).unsqueeze(1)
+
+    def advance(
+        self, survivors: Candidates, done: Tensor, next_cells: Tensor, window: Window
+    ) -> None:
+        """Become the K survivors, or none of them where a sentence is now done."""
         past = self.lineage[:, :, : window.last_step + 1]
         past.copy_(past.gather(1, survivors.parents.unsqueeze(2).expand_as(past)))
         next_position = (self.steps + 1).view(-1, 1, 1).expand(*next_cells.shape, 1)
@@ -127,6 +169,26 @@ class Beam(NamedTuple):
         torch.where(self.done.unsqueeze(1), self.cells, next_cells, out=self.cells)
         self.steps.add_(~self.done)
         self.tokens.copy_(survivors.tokens)
-        self.scores.copy_(survivors.scores)
+        self.scores.copy_(survivors.scores).masked_fill_(done.unsqueeze(1), -torch.inf)
         self.parents.copy_(survivors.parents)
-        torch.isneginf(survivors.scores[:, 0], out=self.done)
+        self.done.logical_or_(done)
+
+
+class Inherited:
+    """A part's own state of each hypothesis, which the next step reads through the parents."""
+
+    def __init__(self, capacity: Capacity, width: int, dtype: torch.dtype):
+        shape = (capacity.slots, capacity.beam_size, width)
+        self.table = torch.zeros(shape, dtype=dtype, device=capacity.device)
+
+    def of(self, beam: Beam, parents: Tensor) -> Tensor:
+        """`[B, N, width]` for `[B, N]` rows of the beam that last stored."""
+        return self.table[beam.slots.unsqueeze(1), parents]
+
+    def store(self, beam: Beam, state: Tensor) -> None:
+        self.table[:, : state.size(1)].index_copy_(0, beam.slots, state)
+
+
+def fill(buffer: Tensor, values: Sequence[Any]) -> None:
+    """Copy in a value for each of the first slots."""
+    buffer[: len(values)] = torch.tensor(values, dtype=buffer.dtype)

@@ -10,7 +10,7 @@ from fairseq_plugin.search.rules import Rule
 from fairseq_plugin.search.scores import Scores
 from fairseq_plugin.search.selectors import Selector
 from fairseq_plugin.search.state import Batch, Beam, Capacity, Window
-from fairseq_plugin.search.trellis import Trellis
+from fairseq_plugin.search.trellis import Lattice, Trellis
 
 
 class Scorer(Protocol):
@@ -23,6 +23,7 @@ class Scorer(Protocol):
 class Outcome(NamedTuple):
     hypotheses: list[Hypothesis]  # best first; there may be fewer than K, or none
     saw_nan: bool
+    lattice: Lattice | None
 
 
 class Search:
@@ -39,6 +40,7 @@ class Search:
         rules: Sequence[Rule],
         selector: Selector,
         ending: Ending,
+        factor_starts: Sequence[int] = (),
     ):
         self.capacity = capacity
         self.scorer = scorer
@@ -46,17 +48,15 @@ class Search:
         self.selector = selector
         self.ending = ending
         self.beam = Beam.allocate(capacity)
-        self.trellis = Trellis(capacity)
+        self.trellis = Trellis(capacity, factor_starts)
         self.nan_counts = torch.zeros_like(self.beam.slots)
 
     def load(self, batch: Batch) -> None:
         self.beam.load(batch)
         self.trellis.load(batch)
         self.nan_counts.zero_()
-        self.ending.reset()
-        self.scorer.load(batch)
-        for rule in self.rules:
-            rule.load(batch)
+        for part in (self.scorer, *self.rules, self.selector, self.ending):
+            part.load(batch)
 
     def step(self, beam: Beam, window: Window) -> None:
         """Extend `beam`, which is all or part of `self.beam`, by one token."""
@@ -66,11 +66,14 @@ class Search:
         self.nan_counts.index_add_(0, beam.slots, nan_rows.sum(1))
         if scores.attention is not None:
             self.trellis.record_attention(scored, scores.attention)
-        for rule in self.rules:
+        if scores.factors:
+            self.trellis.record_factors(scored, scores.factors)
+        for rule in (*self.rules, self.ending):
             rule.apply(scores, scored, self.trellis, window)
-        survivors = self.ending.settle(self.selector.select(scores, scored), beam)
-        beam.advance(survivors, self.trellis.extend(beam, survivors), window)
+        survivors, done = self.ending.settle(self.selector.select(scores, scored), beam)
+        beam.advance(survivors, done, self.trellis.extend(beam, survivors), window)
 
     def outcomes(self, batch: Batch) -> list[Outcome]:
         hypotheses = self.ending.hypotheses(self.trellis, len(batch))
-        return list(map(Outcome, hypotheses, self.nan_counts.bool().tolist()))
+        lattices = self.ending.lattices(self.trellis, len(batch))
+        return list(map(Outcome, hypotheses, self.nan_counts.bool().tolist(), lattices))
