@@ -9,6 +9,10 @@ import torch
 from fairseq_plugin import kernels
 from fairseq_plugin.generators import samples
 from fairseq_plugin.generators.cache import ModelCache
+from fairseq_plugin.generators.parts import Settings, build_search
+from fairseq_plugin.scorers.shortlist import Shortlist
+from fairseq_plugin.search.rules import Rule
+from fairseq_plugin.search.scores import BLOCK
 from fairseq_plugin.kernels import in_pytorch
 from fairseq_plugin.scorers.generic import GenericScorer
 from fairseq_plugin.scorers.mixture import Mixture
@@ -26,27 +30,6 @@ MOST_ROWS_ON_CPU = 640
 LENGTH_GRAIN = 64
 
 
-@dataclass(frozen=True)
-class Settings:
-    """All that shapes a search, apart from its models and its sizes."""
-
-    vocabulary: int
-    pad: int
-    unk: int
-    eos: int
-    beam_size: int
-    min_length: int
-    length_penalty: float
-    unk_penalty: float
-    temperature: float
-    no_repeat_ngram_size: int
-    member_weights: tuple[float, ...]
-    sums_probabilities: bool
-    lm_weight: float  # if it is not 0, the last member is the language model
-    wants_attention: bool
-    wants_graph: bool
-
-
 class Member(NamedTuple):
     model: Any
     cache: ModelCache | None  # None on the generic engine
@@ -59,15 +42,15 @@ class Member(NamedTuple):
 
 
 def decode(
-    members: Sequence[Member], settings: Settings, batch: Batch, device: torch.device
+    members: Sequence[Member], settings: Settings, batch: Batch, device: torch.device, observers: Sequence[Rule] = ()
 ) -> list[Outcome]:
     caches = [member.cache for member in members if member.cache]
     needed = _capacity(batch, settings, device)
-    if len(caches) < len(members):
+    if len(caches) < len(members) or observers:
         # Not kept, since a generic scorer would keep its model alive.
         capacity = _affordable(needed, caches)
-        search = build_search(build_scorer(members, settings, capacity), settings, capacity)
-        return _run_in_parts(EagerRunner(search), batch)
+        scorer = build_scorer(members, settings, capacity)
+        return _run_in_parts(EagerRunner(build_search(scorer, settings, capacity, observers)), batch)
 
     home, key = caches[0], (settings, [cache.weights for cache in caches])
     # Inference mode speeds up small operations. A graph has none, and would leave torch's random
@@ -105,38 +88,19 @@ def _affordable(capacity: Capacity, caches: Sequence[ModelCache]) -> Capacity:
     return replace(capacity, slots=max(1, min(capacity.slots, most)))
 
 
-def build_search(scorer: Scorer, settings: Settings, capacity: Capacity) -> Search:
-    return Search(
-        capacity,
-        scorer,
-        _rules(settings, capacity),
-        TopK(2 * settings.beam_size),
-        FirstToFinish(capacity, settings.eos, settings.length_penalty),
-    )
-
-
-def _rules(settings: Settings, capacity: Capacity) -> list[rules.Rule]:
-    """In fairseq's order: a forced token pays its penalty, and the limit overrides the prefix."""
-    chosen = [
-        rules.PenaliseToken(settings.pad, torch.inf),
-        settings.unk_penalty and rules.PenaliseToken(settings.unk, settings.unk_penalty),
-        rules.ForcePrefix(capacity, settings.pad),
-        rules.ForceEndAtLimit(capacity, settings.eos),
-        rules.BanEarlyEnd(settings.eos, settings.min_length),
-        settings.no_repeat_ngram_size
-        and rules.BanRepeatedNgrams(settings.no_repeat_ngram_size, settings.pad),
-    ]
-    return [rule for rule in chosen if isinstance(rule, rules.Rule)]
-
-
 def build_scorer(members: Sequence[Member], settings: Settings, capacity: Capacity) -> Scorer:
     def member_scorer(index: int, temperature: float, wants_attention: bool) -> Scorer:
         model, cache = members[index]
+        dtype = cache.weights.embedding.table.dtype if cache else torch.float32
+        shortlist = None
+        # The language model stays whole: a negative weight would turn its -inf into +inf.
+        if capacity.shortlist_width and index < len(settings.member_weights):
+            shortlist = Shortlist(capacity, settings.vocabulary, settings.pad, dtype)
         if cache is None:
-            return GenericScorer(model, index, capacity, temperature, wants_attention)
-        chosen = kernels.for_device(capacity.device, cache.weights.embedding.table.dtype)
+            return GenericScorer(model, index, capacity, temperature, wants_attention, shortlist)
+        chosen = kernels.for_device(capacity.device, dtype)
         return TransformerScorer(
-            cache.weights, index, capacity, chosen, temperature, wants_attention
+            cache.weights, index, capacity, chosen, temperature, wants_attention, shortlist
         )
 
     weights = settings.member_weights
@@ -162,15 +126,22 @@ def _runner(search: Search, settings: Settings, dtype: torch.dtype) -> Runner:
 
 
 def _capacity(batch: Batch, settings: Settings, device: torch.device) -> Capacity:
+    required = max(sum(map(len, goal.required)) for goal in batch.goals)
+    bans = batch.avoided.most_bans if batch.avoided else []
     return Capacity(
         slots=bucket_size(len(batch)),
         beam_size=settings.beam_size,
         positions=_rounded(max(batch.limits) + SPARE_POSITIONS),
         source_width=_rounded(batch.source_width),
-        prefix_width=_rounded(batch.prefix.size(1)),
+        prefix_width=_rounded(max(len(goal.prefix) for goal in batch.goals)),
         device=device,
+        required_width=_rounded(required, 4),
+        shortlist_width=_rounded(len(batch.shortlisted()), 2 * BLOCK),
+        avoided_entries=_rounded(batch.avoided.entries, 4096) if batch.avoided else 0,
+        avoided_words=len(bans),
+        avoided_bans=_rounded(max(bans, default=0), 8),
     )
 
 
-def _rounded(length: int) -> int:
-    return -(-length // LENGTH_GRAIN) * LENGTH_GRAIN
+def _rounded(length: int, grain: int = LENGTH_GRAIN) -> int:
+    return -(-length // grain) * grain

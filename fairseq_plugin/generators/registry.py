@@ -14,7 +14,7 @@ class GeneratorRequest:
     task: Any
     models: Sequence[Any]  # without the reranker
     options: GenerationOptions
-    build_stock: Callable[[], Any]  # the generator that the task would have used
+    build_stock: Callable[..., Any]  # the task's own generator; keywords override options
 
 
 Factory = Callable[[GeneratorRequest], Any]

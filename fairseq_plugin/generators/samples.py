@@ -19,6 +19,17 @@ def source(net_input: NetInput) -> Tensor:
     raise UsageError(f"the task's batches have no src_tokens or source, only {list(net_input)}")
 
 
+def numbers(sample: dict[str, Any]) -> list[int]:
+    if torch.is_tensor(sample.get("id")):
+        return sample["id"].tolist()
+    return list(range(len(source(sample["net_input"]))))
+
+
+def names(sample: dict[str, Any]) -> list[str]:
+    """What messages call each row."""
+    return sample.get("names") or [f"sentence {number}" for number in numbers(sample)]
+
+
 def is_text(values: Tensor) -> bool:
     return values.dim() == 2 and not values.is_floating_point()
 

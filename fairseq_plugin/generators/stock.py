@@ -12,14 +12,17 @@ from fairseq_plugin.errors import UnsupportedError, UsageError
 from fairseq_plugin.generators import samples
 from fairseq_plugin.generators.registry import GeneratorRequest, register_generator
 from fairseq_plugin.notices import warn
+from fairseq_plugin.options.guided import GUIDED_NAMES
 from fairseq_plugin.search.rules import repeating_tokens
 
 
 @register_generator("stock")
 def build_stock(request: GeneratorRequest) -> Any:
-    ours = request.options.changed("engine", "ensemble_mode", "ensemble_weights", "length_beam")
+    ours = request.options.changed("engine", "ensemble_mode", "ensemble_weights", "length_beam", *GUIDED_NAMES)
     if ours:
         raise UnsupportedError(f"fairseq's own generator has no {ours[0]}")
+    if len(searches := request.options.changed("sampling", "match_source_len", "constraints")) > 1:
+        raise UnsupportedError(f"fairseq's own generator cannot join {' and '.join(searches)}")
     generator = request.build_stock()
     refines = isinstance(generator, IterativeRefinementGenerator)
     if refines and request.options.reranks:
@@ -34,8 +37,8 @@ def build_stock(request: GeneratorRequest) -> Any:
         if request.options.nbest > 1:
             warn("--nbest: no effect on fairseq's own refinement, which gives one hypothesis")
     if isinstance(generator, SequenceGenerator):
-        searches = ("sampling", "diverse_beam_groups", "diversity_rate", "constraints")
-        if type(generator.search) is BeamSearch and (flags := request.options.changed(*searches)):
+        names = ("sampling", "diverse_beam_groups", "diversity_rate", "constraints")
+        if type(generator.search) is BeamSearch and (flags := request.options.changed(*names)):
             raise UnsupportedError(f"this task's generator has no {flags[0]}")
         if request.options.sampling_topk > generator.vocab_size:
             raise UsageError(f"--sampling-topk is more than the {generator.vocab_size} tokens")

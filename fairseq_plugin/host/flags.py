@@ -10,6 +10,7 @@ from fairseq.sequence_generator import SequenceGenerator
 from fairseq.sequence_scorer import SequenceScorer
 
 from fairseq_plugin.notices import warn
+from fairseq_plugin.options.guided import GUIDED_NAMES
 from fairseq_plugin.options import GenerationOptions, flag
 
 SEARCH = (
@@ -29,6 +30,7 @@ SEARCH = (
     "temperature",
     "unkpen",
     "unnormalized",
+    *GUIDED_NAMES,
 )
 REFINEMENT = (
     "decoding_format",
@@ -49,6 +51,8 @@ NEEDS = {
     "lm_weight": "lm_path",
     "diverse_beam_strength": "diverse_beam_groups",
     "retain_dropout_modules": "retain_dropout",
+    "shortlist_topk": "shortlist",
+    "brevity_penalty_weight": "brevity_penalty_type",
 }
 
 
@@ -67,6 +71,9 @@ def warn_of_unused(options: GenerationOptions, generator: Any) -> None:
     for name, needed in NEEDS.items():
         if (unused := options.changed(name)) and not options.changed(needed):
             warn(f"{unused[0]}: no effect without {flag(needed)}")
+    ranking = options.changed("lenpen", "length_penalty_beta", "brevity_penalty_type")
+    if ranking and options.search_style == "caffe2":
+        warn(f"{', '.join(ranking)}: no effect in Caffe2's search, which ranks by the plain sum")
     if options.no_early_stop:
         warn("--no-early-stop: no effect, as in fairseq")
     if options.changed("rerank_weight") and not options.reranks:

@@ -4,6 +4,7 @@ Several tasks override `build_generator` without calling their base class, so ea
 gets a wrapper around whichever method it has.
 """
 
+import copy
 import functools
 from typing import Any
 
@@ -49,8 +50,12 @@ def build_generator(task: Any, models: Any, args: Any, *more: Any, **kwargs: Any
         del kwargs["prefix_allowed_tokens_fn"]
 
     @functools.cache
-    def build_stock() -> Any:
-        stock = type(task).build_generator(task, models, args, *more, **kwargs)
+    def build_stock(**overrides: Any) -> Any:
+        names = [name for name in overrides if getattr(options, name) != overrides[name]]
+        changed = copy.deepcopy(args) if names else args
+        for name in names:
+            setattr(changed, name, overrides[name])
+        stock = type(task).build_generator(task, models, changed, *more, **kwargs)
         mend_ngram_blocking(stock)
         # Only fairseq-generate passes a language model on, and some tasks drop even that.
         if options.lm_path and isinstance(stock, SequenceGenerator) and stock.lm_model is None:

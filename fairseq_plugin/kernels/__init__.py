@@ -17,11 +17,12 @@ class Norm(NamedTuple):
 
 
 class Kernels(Protocol):
-    def plan_attention(self, cells: Tensor, lengths: Tensor, heads: int, memory: Tensor) -> Any:
+    def plan_attention(self, cells: Tensor, lengths: Tensor, heads: int, memory: Tensor, bias: Tensor | None = None) -> Any:
         """Prepare, once for all layers, which rows of a memory each hypothesis attends to.
 
         Hypothesis (b, k) sees the rows `cells[b, k, :lengths[b]]`. The later entries must be
-        valid row numbers too. `memory` stands for any tensor of its shape and type.
+        valid row numbers too. `memory` stands for any tensor of its shape and type. A
+        `[distances, heads]` bias in fp32 is added to a score by its distance from the last row.
         """
 
     def attend(self, queries: Tensor, memory: Tensor, plan: Any) -> Tensor:

@@ -18,11 +18,12 @@ with warnings.catch_warnings():
 class GatherPlan(NamedTuple):
     cells: Tensor  # [B, K, T]
     hidden: Tensor  # [B, 1, 1, T]
+    bias: Tensor | None  # [B, 1, H, T]
     heads: int
 
 
 class SparsePlan(NamedTuple):
-    pattern: Tensor  # CSR [B * K * H, memory rows * 2H]: 0 at a visible key, -inf at a hidden one
+    pattern: Tensor  # CSR [B * K * H, memory rows * 2H]: the bias at a visible key, or -inf
     starts: Tensor  # the pattern's row offsets
     keys: Tensor  # the pattern's columns
     heads: int
@@ -37,14 +38,17 @@ def _hidden(cells: Tensor, lengths: Tensor) -> Tensor:
 
 
 def plan_attention(
-    cells: Tensor, lengths: Tensor, heads: int, memory: Tensor
+    cells: Tensor, lengths: Tensor, heads: int, memory: Tensor, bias: Tensor | None = None
 ) -> GatherPlan | SparsePlan:
     hidden = _hidden(cells, lengths)
+    if bias is not None:
+        distances = lengths.view(-1, 1, 1) - 1 - torch.arange(cells.size(2), device=cells.device)
+        bias = bias[distances.clamp_(min=0)].mT
     if not _is_tuned(memory):
-        return GatherPlan(cells, hidden, heads)
+        return GatherPlan(cells, hidden, bias, heads)
     # [B, K, T] -> [B, K, H, T] rows of the memory, seen as one head's key or value a row
     keys = torch.add(torch.arange(heads).unsqueeze(1), cells.unsqueeze(2), alpha=2 * heads)
-    bias = torch.where(hidden, -torch.inf, 0.0).expand_as(keys).reshape(-1)
+    bias = torch.where(hidden, -torch.inf, 0.0 if bias is None else bias).expand_as(keys).reshape(-1)
     keys = keys.reshape(-1)
     starts = torch.arange(0, keys.numel() + 1, cells.size(2))
     size = (starts.numel() - 1, memory.size(0) * 2 * heads)
@@ -57,8 +61,10 @@ def attend(queries: Tensor, memory: Tensor, plan: GatherPlan | SparsePlan) -> Te
         return _attend_in_place(queries, memory, plan)
     # [B, K, T, 2D] -> twice [B * K, H, T, D / H]
     keys, values = _split_heads(memory[plan.cells.flatten(0, 1)], plan.heads)
-    hidden = plan.hidden.expand(-1, plan.cells.size(1), -1, -1).reshape(len(keys), 1, 1, -1)
-    weights = _weights(queries.unsqueeze(1), keys, hidden).to(memory.dtype)
+    beam_size = plan.cells.size(1)
+    hidden = plan.hidden.repeat_interleave(beam_size, 0)
+    bias = None if plan.bias is None else plan.bias.transpose(1, 2).repeat_interleave(beam_size, 0)
+    weights = _weights(queries.unsqueeze(1), keys, hidden, bias).to(memory.dtype)
     # A hidden row may hold an earlier batch's NaN, and 0 * NaN is NaN.
     return (weights @ values.masked_fill(hidden.mT, 0)).view(queries.shape)
 
@@ -77,10 +83,11 @@ def _split_heads(entries: Tensor, heads: int) -> tuple[Tensor, ...]:
     return entries.unflatten(2, (2, heads, -1)).permute(2, 0, 3, 1, 4).unbind()
 
 
-def _weights(queries: Tensor, keys: Tensor, hidden: Tensor) -> Tensor:
+def _weights(queries: Tensor, keys: Tensor, hidden: Tensor, bias: Tensor | None = None) -> Tensor:
     # [N, Q, D] -> [N, H, Q, D / H]
     queries = (queries * keys.size(3) ** -0.5).unflatten(2, (keys.size(1), -1)).transpose(1, 2)
-    return (queries @ keys.mT).masked_fill_(hidden, -torch.inf).softmax(3, dtype=torch.float32)
+    scores = queries @ keys.mT if bias is None else queries @ keys.mT + bias
+    return scores.masked_fill_(hidden, -torch.inf).softmax(3, dtype=torch.float32)
 
 
 def _attend_in_place(queries: Tensor, memory: Tensor, plan: SparsePlan) -> Tensor:

@@ -17,10 +17,11 @@ class Plan(NamedTuple):
     cells: Tensor
     lengths: Tensor
     heads: int
+    bias: Tensor | None
 
 
-def plan_attention(cells: Tensor, lengths: Tensor, heads: int, memory: Tensor) -> Plan:
-    return Plan(cells, lengths, heads)
+def plan_attention(cells: Tensor, lengths: Tensor, heads: int, memory: Tensor, bias: Tensor | None = None) -> Plan:
+    return Plan(cells, lengths, heads, bias)
 
 
 def attend(queries: Tensor, memory: Tensor, plan: Plan) -> Tensor:
@@ -32,6 +33,7 @@ def attend(queries: Tensor, memory: Tensor, plan: Plan) -> Tensor:
         memory,
         plan.cells,
         plan.lengths,
+        queries if plan.bias is None else plan.bias,
         mixed,
         queries.stride(0),
         plan.cells.stride(0),
@@ -41,6 +43,7 @@ def attend(queries: Tensor, memory: Tensor, plan: Plan) -> Tensor:
         WIDTH=width,
         HEAD_WIDTH=head_width,
         HEAD_BLOCK=triton.next_power_of_2(head_width),
+        HAS_BIAS=plan.bias is not None,
         POSITIONS=POSITIONS_PER_PASS,
         num_warps=2,
     )
@@ -54,6 +57,7 @@ def attend_kernel(
     memory: tl.tensor,
     cells: tl.tensor,
     lengths: tl.tensor,
+    bias: tl.tensor,
     mixed: tl.tensor,
     query_stride: tl.tensor,
     sentence_stride: tl.tensor,
@@ -63,6 +67,7 @@ def attend_kernel(
     WIDTH: tl.constexpr,
     HEAD_WIDTH: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
+    HAS_BIAS: tl.constexpr,
     POSITIONS: tl.constexpr,
 ) -> None:
     """One head of one hypothesis, with a running softmax."""
@@ -85,7 +90,11 @@ def attend_kernel(
         wanted = visible[:, None] & in_head[None, :]
         keys = tl.load(memory + entries, wanted, 0.0).to(tl.float32)
         values = tl.load(memory + entries + WIDTH, wanted, 0.0).to(tl.float32)
-        scores = tl.where(visible, tl.sum(keys * query[None, :], 1), float("-inf"))
+        scores = tl.sum(keys * query[None, :], 1)
+        if HAS_BIAS:
+            rows = (length - 1 - positions) * (WIDTH // HEAD_WIDTH)
+            scores += tl.load(bias + rows + tl.program_id(1), visible, 0.0)
+        scores = tl.where(visible, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 0))
         weights = tl.exp(scores - new_peak)
         decay = tl.exp(peak - new_peak)

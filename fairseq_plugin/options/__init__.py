@@ -19,7 +19,7 @@ from fairseq_plugin.options.speech import SpeechOptions
 class GenerationOptions(SpeechOptions, JobOptions, GuidedOptions, GenerationConfig):
     generator: str = field(
         default="auto",
-        metadata={"help": "the decoder: auto (default), beam, refine, stock or a registered name"},
+        metadata={"help": "the decoder: auto (default), beam, greedy, refine, ctc, logprobs, stock or a registered name"},
     )
     engine: str = choice("what computes the models' steps", "auto", "fast", "generic")
     ensemble_mode: str = choice("what an ensemble averages", "probs", "logprobs")
@@ -54,7 +54,7 @@ class GenerationOptions(SpeechOptions, JobOptions, GuidedOptions, GenerationConf
 
     @property
     def needs_attention(self) -> bool:
-        return bool(self.print_alignment) or self.replace_unk is not None
+        return bool(self.print_alignment) or self.replace_unk is not None or self.lattice_file is not None
 
     def changed(self, *names: str) -> list[str]:
         """The flags, among these fields, that are not at their defaults."""
@@ -92,7 +92,7 @@ class GenerationOptions(SpeechOptions, JobOptions, GuidedOptions, GenerationConf
         searches = self.changed(
             "sampling", "diverse_beam_groups", "diversity_rate", "match_source_len", "constraints"
         )
-        if len(searches) > 1:
+        if len(searches) > 1 and self.changed("diverse_beam_groups", "diversity_rate"):
             raise UsageError(f"{' and '.join(searches)} are different searches: choose one")
         if self.diverse_beam_groups > 0 and self.beam % self.diverse_beam_groups:
             groups = self.diverse_beam_groups

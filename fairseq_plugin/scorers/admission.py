@@ -12,6 +12,7 @@ DECODERS = {
     "fairseq.models.transformer.transformer_decoder.TransformerDecoder",
     "fairseq.models.speech_to_text.s2t_transformer.TransformerDecoderScriptable",
     "fairseq.models.speech_to_text.convtransformer.TransformerDecoderNoExtra",
+    "fairseq_plugin.models.stacks.ExtendedDecoder",
 }
 ENCODERS = {
     "fairseq.models.transformer.transformer_encoder.TransformerEncoder",
@@ -30,7 +31,11 @@ PARTS = {
     "fairseq.modules.transformer_layer.TransformerDecoderLayerBase",
     "fairseq.modules.transformer_layer.TransformerEncoderLayer",
     "fairseq.modules.transformer_layer.TransformerEncoderLayerBase",
+    "fairseq_plugin.models.embeddings.AdaptiveEmbedding",
+    "fairseq_plugin.models.embeddings.LearnedPositions",
+    "fairseq_plugin.models.relative.RelativeBias",
     "torch.nn.modules.container.ModuleList",
+    "torch.nn.modules.container.Sequential",
     "torch.nn.modules.linear.Linear",
     "torch.nn.modules.normalization.LayerNorm",
     "torch.nn.modules.sparse.Embedding",

@@ -6,13 +6,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from fairseq_plugin import kernels
+from fairseq_plugin.kernels.linear import Route
 from fairseq_plugin.scorers.weights import Embedding, Layers
 
 
 class TransformerEncoder:
-    def __init__(self, encoder: Any):
-        self.embedding = Embedding(encoder)
-        self.layers = Layers(encoder)
+    def __init__(self, encoder: Any, route: Route = "best"):
+        self.embedding = Embedding(encoder, route)
+        self.layers = Layers(encoder, route)
         self.pad: int = encoder.padding_idx
         self.positions = self.embedding.positions(0)
 

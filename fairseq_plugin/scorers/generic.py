@@ -1,12 +1,17 @@
 """The generic engine: any fairseq decoder, through its own `forward`."""
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from fairseq.models import FairseqIncrementalDecoder
 from torch import Tensor
 
+from fairseq_plugin.errors import UsageError
+from fairseq_plugin.kernels import in_pytorch
+from fairseq_plugin.models.stacks import ExtendedDecoder
+from fairseq_plugin.scorers.shortlist import Shortlist
 from fairseq_plugin.search.scores import Scores, padded_size
 from fairseq_plugin.search.state import Batch, Beam, Capacity, Window
 from fairseq_plugin.search.trellis import Trellis
@@ -19,17 +24,21 @@ class GenericScorer:
     """
 
     def __init__(
-        self, model: Any, member: int, capacity: Capacity, temperature: float, wants_attention: bool
+        self, model: Any, member: int, capacity: Capacity, temperature: float, wants_attention: bool, shortlist: Shortlist | None
     ):
         self.model = model
         self.member = member
         self.capacity = capacity
         self.temperature = temperature
         self.wants_attention = wants_attention
+        self.shortlist = shortlist
+        self.has_factors = bool(factor_dictionaries(model))
         self.is_incremental = isinstance(getattr(model, "decoder", None), FairseqIncrementalDecoder)
         self.logits: Tensor | None = None
 
     def load(self, batch: Batch) -> None:
+        if self.shortlist:
+            self.shortlist.load(batch)
         self.state: dict[str, Any] = {}
         if hasattr(self.model, "set_beam_size"):  # fairseq leaves BART's stale for a beam of 1
             self.model.set_beam_size(self.capacity.beam_size)
@@ -43,10 +52,12 @@ class GenericScorer:
         sentences, rows = beam.tokens.shape
         if window.last_step > 0:
             self._reorder(beam)
-        history = trellis.history(beam, window.last_step + 1)
         # [B, 1 or K, T] -> [B * K, T]
-        output = self._forward(history.expand(-1, self.capacity.beam_size, -1).flatten(0, 1))
-        extra = output[1] if len(output) > 1 else None
+        cells = beam.lineage[:, :, : window.last_step + 1]
+        cells = cells.expand(-1, self.capacity.beam_size, -1).flatten(0, 1)
+        factors = {"prev_output_factors": trellis.input_factors(cells)} if self.has_factors else {}
+        output = self._forward(trellis.tokens.take(cells), **factors)
+        extra: Any = output[1] if len(output) > 1 else None
         last = output[0][:, -1:]
         last = last if self.temperature == 1 else last / self.temperature
         log_probs = self.model.get_normalized_probs((last, extra), log_probs=True, sample=None)
@@ -58,14 +69,20 @@ class GenericScorer:
         logits = self._pad_without_nan(scored_rows(log_probs))
         # Zero, or NaN for a row with nothing left.
         normaliser = logits.amax(2) * 0
+        if self.shortlist:
+            listed = logits.flatten(0, 1)[:, self.shortlist.tokens]
+            logits, normaliser = self.shortlist.spread(listed, beam, in_pytorch)
+            logits, normaliser = logits.view(sentences, rows, -1), normaliser.view(sentences, rows)
         attention = _attention(extra) if self.wants_attention else None
         attention = None if attention is None else scored_rows(attention).float()
-        return Scores(logits, normaliser, attention)
+        factor_logits = map(scored_rows, extra["factor_logits"] if factors else ())
+        factor_scores = [each.log_softmax(2, dtype=torch.float32) for each in factor_logits]
+        return Scores(logits, normaliser, attention, factor_scores)
 
-    def _forward(self, tokens: Tensor) -> Any:
+    def _forward(self, tokens: Tensor, **more: Tensor) -> Any:
         if self.is_incremental:
             return self.model.decoder.forward(
-                tokens, encoder_out=self.encoding, incremental_state=self.state
+                tokens, encoder_out=self.encoding, incremental_state=self.state, **more
             )
         if hasattr(self.model, "decoder"):
             return self.model.decoder.forward(tokens, encoder_out=self.encoding)
@@ -90,6 +107,19 @@ class GenericScorer:
         real = logits[:, :, :vocabulary]
         torch.nan_to_num(log_probs.float(), nan=-torch.inf, neginf=-torch.inf, out=real)
         return logits
+
+
+def factor_dictionaries(model: Any) -> list[Any]:
+    """Those of an extended transformer's secondary target factors."""
+    decoder = getattr(model, "decoder", None)
+    return decoder.factor_dictionaries if isinstance(decoder, ExtendedDecoder) else []
+
+
+def shared_factor_dictionaries(models: Sequence[Any]) -> list[Any]:
+    found = [each for each in map(factor_dictionaries, models) if each]
+    if any(each != found[0] for each in found):
+        raise UsageError("the ensemble's models have different target factors")
+    return found[0] if found else []
 
 
 def select_encoding(model: Any, encoding: Any, order: Tensor) -> Any:

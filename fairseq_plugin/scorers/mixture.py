@@ -42,7 +42,7 @@ class Mixture:
         logits = self.mixed[: beam.tokens.numel()].view(*beam.tokens.shape, -1)
         mix = self._mix_probabilities if self.sums_probabilities else self._mix_log_probabilities
         normaliser = mix(parts, logits[:, :, : self.vocabulary])
-        return Scores(logits, normaliser, self._mean_attention(parts))
+        return Scores(logits, normaliser, self._mean_attention(parts), self._mix_factors(parts))
 
     def _score_members(self, beam: Beam, trellis: Trellis, window: Window) -> list[Scores]:
         if not self.streams:
@@ -77,6 +77,16 @@ class Mixture:
             total.add_(part.logits[:, :, : self.vocabulary], alpha=weight)
             normaliser.add_(part.normaliser, alpha=weight)
         return normaliser
+
+    def _mix_factors(self, parts: list[Scores]) -> list[Tensor]:
+        """Over the members that have them. Only their order counts, so they are not normalised."""
+        pairs = zip(parts, self.weights, strict=True)
+        weighted = [
+            [(each.exp() if self.sums_probabilities else each) * weight for each in part.factors]
+            for part, weight in pairs
+            if part.factors
+        ]
+        return [torch.stack(members).sum(0) for members in zip(*weighted, strict=True)]
 
     def _mean_attention(self, parts: list[Scores]) -> Tensor | None:
         """Over the members that have attention to the same source positions as the first."""

@@ -7,6 +7,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from fairseq_plugin.kernels import Kernels, in_pytorch
+from fairseq_plugin.kernels.linear import Linear
+from fairseq_plugin.scorers.shortlist import Shortlist
 from fairseq_plugin.scorers.weights import DecoderWeights, SelfAttention, SourceAttention
 from fairseq_plugin.search.scores import Scores
 from fairseq_plugin.search.state import Batch, Beam, Capacity, Window
@@ -22,12 +24,18 @@ class TransformerScorer:
         kernels: Kernels,
         temperature: float,
         wants_attention: bool,
+        shortlist: Shortlist | None,
     ):
         self.weights = weights
         self.member = member
         self.kernels = kernels
         self.temperature = temperature
         self.positions = weights.embedding.positions(capacity.positions)
+        self.distance_bias = None
+        if weights.relative_bias is not None:
+            self.distance_bias = weights.relative_bias.by_distance(capacity.positions).float()
+        self.shortlist = shortlist
+        self.projection = self._rows(shortlist) if shortlist else weights.vocabulary_projection
 
         # Keys and values, by block. A CPU commits their pages only as steps reach them.
         def memories(kind: type, rows: int) -> dict[int, Tensor]:
@@ -46,8 +54,22 @@ class TransformerScorer:
         self.source_lengths = self.source_rows.new_zeros(capacity.slots)
 
     def load(self, batch: Batch) -> None:
-        if not self.source:
-            return
+        if self.shortlist:
+            self.shortlist.load(batch)
+            rows = self._rows(self.shortlist)
+            if rows.is_packed:
+                self.projection = rows
+            else:  # in place, for a graph
+                self.projection.weight.copy_(rows.weight)
+                self.projection.bias.copy_(rows.bias)
+        if self.source:
+            self._load_source(batch)
+
+    def _rows(self, shortlist: Shortlist) -> Linear:
+        weights, tokens = self.weights, shortlist.tokens
+        return Linear(weights.output_weight[tokens], weights.output_bias[tokens], None, weights.route)
+
+    def _load_source(self, batch: Batch) -> None:
         states, is_padding = _states_and_padding(batch.encodings[self.member], batch)
         sentences, width = is_padding.shape
         columns = is_padding.byte().argsort(dim=1, stable=True)
@@ -65,7 +87,7 @@ class TransformerScorer:
         width, heads = weights.embedding.width, weights.layers.heads
         cells = beam.cells.reshape(-1)
         lineage = beam.lineage[:, :, : window.last_step + 1]
-        past_plan = kernels.plan_attention(lineage, beam.steps + 1, heads, self.past[0])
+        past_plan = kernels.plan_attention(lineage, beam.steps + 1, heads, self.past[0], self.distance_bias)
         if self.source:
             rows = self.source_rows[:, : window.source_width][beam.slots]
             rows = rows.unsqueeze(1).expand(*beam.cells.shape, -1)
@@ -83,17 +105,26 @@ class TransformerScorer:
             return kernels.attend(projected, self.source[block], source_plan)
 
         embedded = weights.embedding.table.index_select(0, beam.tokens.reshape(-1))
+        if weights.factor_tables:
+            factors = trellis.input_factors(cells).unbind(1)
+            for table, symbols in zip(weights.factor_tables, factors, strict=True):
+                embedded += table[symbols]
         hidden = weights.embedding(embedded, self.positions[beam.steps])
         hidden = weights.layers(hidden, kernels, attend)
         if weights.project_out:
             hidden = weights.project_out(hidden)
-        logits = weights.vocabulary_projection(hidden)
+        logits = self.projection(hidden)
         if self.temperature != 1:
             logits.div_(self.temperature)
-        normaliser = kernels.normalise(logits)
+        if self.shortlist:
+            logits, normaliser = self.shortlist.spread(logits, beam, kernels)
+        else:
+            normaliser = kernels.normalise(logits)
         # [B * K, ...] -> [B, K, ...]
         shape = beam.cells.shape
-        return Scores(logits.view(*shape, -1), normaliser.view(shape), attention)
+        factor_logits = (each(hidden).view(*shape, -1) for each in weights.factor_projections)
+        factor_scores = [each.log_softmax(2, dtype=torch.float32) for each in factor_logits]
+        return Scores(logits.view(*shape, -1), normaliser.view(shape), attention, factor_scores)
 
     def _attention(self, queries: Tensor, beam: Beam, window: Window) -> Tensor:
         """The last layer's attention, averaged over heads, in the padded batch's columns."""

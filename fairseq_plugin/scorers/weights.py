@@ -1,9 +1,10 @@
 """A fairseq transformer's weights, arranged for the fast engine.
 
-These hold tensors and no module, so that a cache of them does not keep its model alive.
+These never refer to the model itself, so that a cache of them does not keep it alive.
 """
 
 from collections.abc import Callable
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +13,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fairseq_plugin.kernels import Kernels, Norm, in_pytorch
-from fairseq_plugin.kernels.linear import Activation, Linear
+from fairseq_plugin.kernels.linear import Activation, Linear, Route
+from fairseq_plugin.models.embeddings import AdaptiveEmbedding, LearnedPositions
 from fairseq_plugin.search.scores import padded_size
 
 
@@ -38,11 +40,13 @@ Block = SelfAttention | SourceAttention | FeedForward
 class Embedding:
     """An encoder's or a decoder's input layer."""
 
-    def __init__(self, module: Any):
-        self.table = module.embed_tokens.weight.detach()
+    def __init__(self, module: Any, route: Route = "best"):
+        words = module.embed_tokens
+        is_adaptive = isinstance(words, AdaptiveEmbedding)
+        self.table = (words.table() if is_adaptive else words.weight).detach()
         self.scale: float = module.embed_scale
         projection = getattr(module, "project_in_dim", None)
-        self.projection = projection and _linear(projection)
+        self.projection = projection and _linear(route, projection)
         self.norm = _norm(module.layernorm_embedding)
         self.width: int = module.layers[0].embed_dim
         positions = module.embed_positions
@@ -51,17 +55,18 @@ class Embedding:
         self.learned_positions = None
         if positions and not self.is_sinusoidal:
             self.learned_positions = positions.weight.detach()[self.first_position :]
+        self.wraps = isinstance(positions, LearnedPositions) and positions.mode == "wrap"
 
     def positions(self, count: int) -> Tensor:
-        """`[count, D]` to add at each position. Rows past a learned table are zero."""
+        """`[count, D]` to add at each position. Past a learned table, they clip or wrap."""
         if self.is_sinusoidal:
             end = self.first_position + count
             table = SinusoidalPositionalEmbedding.get_embedding(end, self.width)
             return table[self.first_position :].to(self.table)
-        table = self.table.new_zeros(count, self.width)
-        if self.learned_positions is not None:
-            table[: len(self.learned_positions)] = self.learned_positions[:count]
-        return table
+        if self.learned_positions is None:
+            return self.table.new_zeros(count, self.width)
+        places, size = torch.arange(count, device=self.table.device), len(self.learned_positions)
+        return self.learned_positions[places % size if self.wraps else places.clamp(max=size - 1)]
 
     def __call__(self, rows: Tensor, positions: Tensor) -> Tensor:
         """From `[N * K, ...]` rows of the table, and the `[N, D]` positions that K rows share."""
@@ -75,9 +80,10 @@ class Embedding:
 class Layers:
     """An encoder's or a decoder's layers, as one list of blocks."""
 
-    def __init__(self, module: Any):
+    def __init__(self, module: Any, route: Route = "best"):
         self.heads: int = module.layers[0].self_attn.num_heads
-        blocks, norms = zip(*(p for layer in module.layers for p in _blocks(layer)), strict=True)
+        pairs = (pair for layer in module.layers for pair in _blocks(layer, route))
+        blocks, norms = zip(*pairs, strict=True)
         # Each block is paired with the norm that follows its residual sum, so that the two can
         # be fused. In a pre-norm model that is the next block's norm.
         self.is_pre_norm: bool = module.layers[0].normalize_before
@@ -109,44 +115,55 @@ class Layers:
 
 
 class DecoderWeights:
-    def __init__(self, decoder: Any):
-        self.embedding = Embedding(decoder)
-        self.layers = Layers(decoder)
-        self.project_out = decoder.project_out_dim and _linear(decoder.project_out_dim)
-        self.vocabulary_projection = _padded_projection(decoder.output_projection)
+    def __init__(self, decoder: Any, route: Route = "best"):
+        self.route = route
+        self.embedding = Embedding(decoder, route)
+        self.layers = Layers(decoder, route)
+        self.project_out = decoder.project_out_dim and _linear(route, decoder.project_out_dim)
+        output = decoder.output_projection
+        self.output_weight, self.output_bias = output.weight.detach(), _bias(output)
         entry_bytes = self.embedding.width * self.embedding.table.element_size()
         self.bytes_per_cell: int = 2 * len(decoder.layers) * entry_bytes
 
+        # Those of an extended transformer.
+        tables = getattr(decoder, "factor_embeddings", ())
+        self.factor_tables = [table.weight.detach() for table in tables]
+        projections = getattr(decoder, "factor_projections", ())
+        self.factor_projections = [_linear("portable", each) for each in projections]
+        self.relative_bias = getattr(decoder, "relative_bias", None)
 
-def _blocks(layer: Any) -> list[tuple[Block, Norm | None]]:
+    @cached_property
+    def vocabulary_projection(self) -> Linear:
+        """With -inf for the padding of V. A search with a shortlist never needs it."""
+        weight, bias = self.output_weight, self.output_bias
+        if extra := padded_size(len(weight)) - len(weight):
+            weight = functional.pad(weight, (0, 0, 0, extra))
+            bias = functional.pad(bias, (0, extra), value=-torch.inf)
+        return Linear(weight, bias, None, self.route)
+
+
+def _blocks(layer: Any, route: Route) -> list[tuple[Block, Norm | None]]:
+    linear = partial(_linear, route)
     own, source = layer.self_attn, getattr(layer, "encoder_attn", None)
-    block: Block = SelfAttention(_linear(own.q_proj, own.k_proj, own.v_proj), _linear(own.out_proj))
+    block: Block = SelfAttention(linear(own.q_proj, own.k_proj, own.v_proj), linear(own.out_proj))
     blocks = [(block, _norm(layer.self_attn_layer_norm))]
     if source is not None:
-        key_value = _linear(source.k_proj, source.v_proj)
-        block = SourceAttention(_linear(source.q_proj), key_value, _linear(source.out_proj))
+        key_value = linear(source.k_proj, source.v_proj)
+        block = SourceAttention(linear(source.q_proj), key_value, linear(source.out_proj))
         blocks.append((block, _norm(layer.encoder_attn_layer_norm)))
     # fairseq's gelu is torch's, computed in fp32, which torch's own does anyway.
     activation = functional.gelu if layer.activation_fn is gelu else layer.activation_fn
-    block = FeedForward(_linear(layer.fc1, activation=activation), _linear(layer.fc2))
+    block = FeedForward(linear(layer.fc1, activation=activation), linear(layer.fc2))
     return [*blocks, (block, _norm(layer.final_layer_norm))]
 
 
-def _linear(*modules: nn.Linear, activation: Activation | None = None) -> Linear:
+def _linear(route: Route, *modules: nn.Linear, activation: Activation | None = None) -> Linear:
     """One product that gives the outputs of all the modules, side by side."""
     if len(modules) == 1:
         weight, bias = modules[0].weight.detach(), modules[0].bias
-        return Linear(weight, None if bias is None else bias.detach(), activation)
+        return Linear(weight, None if bias is None else bias.detach(), activation, route)
     weight = torch.cat([module.weight.detach() for module in modules])
-    return Linear(weight, torch.cat([_bias(module) for module in modules]), activation)
-
-
-def _padded_projection(module: nn.Linear) -> Linear:
-    extra = padded_size(module.out_features) - module.out_features
-    if extra == 0:
-        return _linear(module)
-    weight = functional.pad(module.weight.detach(), (0, 0, 0, extra))
-    return Linear(weight, functional.pad(_bias(module), (0, extra), value=-torch.inf))
+    return Linear(weight, torch.cat([_bias(module) for module in modules]), activation, route)
 
 
 def _bias(module: nn.Linear) -> Tensor:

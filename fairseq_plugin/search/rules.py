@@ -58,9 +58,9 @@ class ForcePrefix(Rule):
         self.longest = 0
 
     def load(self, batch: Batch) -> None:
-        # At least 1, or a graph captured without a prefix would leave the rule out for good.
         prefixes = [goal.prefix for goal in batch.goals]
-        self.longest = min(self.width, max(1, *map(len, prefixes)))
+        # At least 1, or a graph captured without a prefix would leave the rule out for good.
+        self.longest = max(1, *map(len, prefixes))
         fill(self.prefix, [[*each] + [self.pad] * (self.width + 1 - len(each)) for each in prefixes])
 
     def apply(self, scores: Scores, beam: Beam, trellis: Trellis, window: Window) -> None:

@@ -28,7 +28,7 @@ class Scores:
     logits: Tensor  # [B, K, padded V], contiguous, in the model's precision
     normaliser: Tensor  # [B, K] fp32; NaN if the model gave NaN
     attention: Tensor | None = None  # [B, K, S] fp32
-    factors: Sequence[Tensor] = ()  # each [B, K, its own V] log-probabilities
+    factors: Sequence[Tensor] = ()  # each [B, K, its own V]; the largest is chosen
     forced: Forced | None = None
     _block_maxima: Tensor | None = None
 

@@ -1,0 +1,110 @@
+"""`--generator greedy`: the likeliest token at each step, and Espresso's `decode` call."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fairseq_plugin.errors import UsageError
+from fairseq_plugin.generators import ctc, samples
+from fairseq_plugin.generators.beam import BeamGenerator, replaceable_stock
+from fairseq_plugin.generators.registry import GeneratorRequest, register_generator
+from fairseq_plugin.notices import warn
+from fairseq_plugin.search.rules import Rule
+from fairseq_plugin.search.scores import Scores
+from fairseq_plugin.search.state import Batch, Beam, Goal, Window
+from fairseq_plugin.search.trellis import Trellis
+
+
+@register_generator("greedy")
+def build_greedy(request: GeneratorRequest) -> Any:
+    if any(map(ctc.is_ctc, request.models)):
+        return ctc.build_ctc(request)
+    if flags := request.options.changed("sampling", "search_style"):
+        raise UsageError(f"{flags[0]} needs --generator beam")
+    stock = replaceable_stock(request, "greedy")
+    if stock.beam_size > 1 and request.options.changed("beam"):
+        warn("--beam: no effect with --generator greedy")
+    stock.beam_size = 1
+    return GreedyGenerator(stock, request)
+
+
+class Decoded(NamedTuple):
+    tokens: Tensor  # [B, T]; a row that has ended repeats EOS
+    log_probs: Tensor | None  # [B, target length, V]; uniform after a row has ended
+    attention: Tensor | None  # [B, S, T]; zero after a row has ended
+
+
+class GreedyGenerator(BeamGenerator):
+    """Unlike a beam of one, it may end at once, and EOS is not forced at the limit."""
+
+    @property
+    def style(self) -> Any:
+        return "greedy"
+
+    @torch.no_grad()
+    def decode(
+        self,
+        models: Any,
+        sample: dict[str, Any],
+        bos_token: int | None = None,
+        for_validation: bool = False,
+    ) -> Decoded:
+        """For validation, it runs as long as the target or the encoder's output, if need be."""
+        device = samples.source(sample["net_input"]).device
+        log_probs = None
+        if for_validation:
+            if sample.get("target") is None:
+                raise UsageError("decoding for validation needs the sample's target")
+            shape = (*sample["target"].shape, self.vocab_size)
+            log_probs = torch.full(shape, -math.log(self.vocab_size), device=device)
+            results = self._search(sample, None, None, bos_token, [_Record(log_probs)])
+        else:
+            results = self._search(sample, None, None, bos_token)
+        best = [hypotheses[0] for hypotheses in results]
+        tokens = _stacked([each["tokens"] for each in best], self.eos)
+        attended = [each["attention"].T if each["attention"].numel() else None for each in best]
+        attention = None
+        if (any_one := next((each for each in attended if each is not None), None)) is not None:
+            rows = [torch.zeros_like(any_one[:1]) if each is None else each for each in attended]
+            attention = _stacked(rows, 0).mT.to(device)
+        return Decoded(tokens.to(device), log_probs, attention)
+
+    def _plain_goals(
+        self, sample: dict[str, Any], encodings: Sequence[Any], observers: Sequence[Rule]
+    ) -> list[Goal]:
+        if not observers:
+            return super()._plain_goals(sample, encodings, observers)
+        limit = max(_encoder_length(encodings[0]), sample["target"].size(1))
+        return [Goal(min(limit, self._longest()))] * len(sample["target"])
+
+
+class _Record(Rule):
+    """Notes each step's log-probabilities, before any rule edits them. It runs only eagerly."""
+
+    def __init__(self, log_probs: Tensor):
+        self.log_probs = log_probs
+
+    def load(self, batch: Batch) -> None:
+        self.part = self.log_probs[batch.first :]
+
+    def apply(self, scores: Scores, beam: Beam, trellis: Trellis, window: Window) -> None:
+        _, steps, vocabulary = self.part.shape
+        if window.last_step < steps:
+            log_probs = scores.logits[:, 0, :vocabulary] - scores.normaliser
+            self.part[beam.slots, window.last_step] = log_probs
+
+
+def _stacked(rows: list[Tensor], filler: int) -> Tensor:
+    return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=filler)
+
+
+def _encoder_length(encoding: Any) -> int:
+    """Encoders give `[S, B, D]` states first in a tuple, or under "encoder_out"."""
+    if isinstance(encoding, dict):
+        encoding = encoding["encoder_out"]
+    while isinstance(encoding, list | tuple):
+        encoding = encoding[0]
+    return 0 if encoding is None else len(encoding)

@@ -1,0 +1,148 @@
+"""What the files of a guided search say, in the numbers of a task's dictionaries."""
+
+import os
+import re
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from fairseq_plugin.errors import UsageError
+from fairseq_plugin.formats.lexicons import read_lexicon
+from fairseq_plugin.formats.lines import place
+from fairseq_plugin.formats.word_lists import read_phrases, read_rewards
+from fairseq_plugin.notices import warn
+from fairseq_plugin.options import GenerationOptions
+from fairseq_plugin.search.phrase_index import END, START, PhraseIndex, Speller, Words
+from fairseq_plugin.search.state import Phrase
+
+LONGEST_PHRASE = 1000  # characters
+MOST_WORDS_IN_PHRASE = 50
+NAMED_FILE = re.compile(r"([\w.-]+)=(.+)")
+
+
+def guide_of(task: Any, options: GenerationOptions, eos: int, stripped: Iterable[int]) -> "Guide":
+    """Kept on the task while the files stay as they are, since the hub asks on every call."""
+    lexicons = lexicon_paths(options.shortlist)
+    paths = [options.avoid_list, options.word_rewards, *lexicons.values()]
+    versions = [os.stat(path).st_mtime_ns for path in paths if path and os.path.exists(path)]
+    size = len(task.target_dictionary)
+    key = (paths, versions, lexicons, options.shortlist_topk, eos, sorted(stripped), size)
+    if vars(task).get("_guide_key") != key:
+        task._guide, task._guide_key = Guide(task, options, eos, stripped), key
+    return task._guide
+
+
+def lexicon_paths(given: Any) -> dict[str | None, str]:
+    """`--shortlist` by name. A file without a name serves the sentences that name none."""
+    if isinstance(given, str | os.PathLike):
+        given = [str(given)] if os.path.exists(given) else str(given).split(",")
+    elif hasattr(given, "items"):
+        return {name: str(path) for name, path in given.items()}
+    paths: dict[str | None, str] = {}
+    for entry in map(str, given or ()):
+        named = None if os.path.exists(entry) else NAMED_FILE.fullmatch(entry.strip())
+        name, path = named.groups() if named else (None, entry.strip())
+        if paths.setdefault(name, path) != path:
+            raise UsageError(f"--shortlist has two files {f'named {name}' if name else 'unnamed'}")
+    return paths
+
+
+class Guide:
+    def __init__(self, task: Any, options: GenerationOptions, eos: int, stripped: Iterable[int]):
+        self.dictionary = dictionary = task.target_dictionary
+        self.eos = eos
+        self.unprinted = {dictionary.bos(), *stripped} - {eos}
+        self.encode: Callable[[str], str] = str  # the commands put their --tokenizer and --bpe here
+        self.avoid_path = options.avoid_list
+        self.rewards = self._rewards(options.word_rewards) if options.word_rewards else ()
+        special = [dictionary.pad(), dictionary.unk(), dictionary.eos(), eos, *self.unprinted]
+        self.shortlists = {
+            name: Shortlister(path, options.shortlist_topk, task, special)
+            for name, path in lexicon_paths(options.shortlist).items()
+        }
+
+    @cached_property
+    def speller(self) -> Speller:
+        return Speller(self.dictionary.indices, self.eos, self.unprinted)
+
+    @cached_property
+    def continuing_tokens(self) -> tuple[int, ...]:
+        return tuple(self.speller.inner.values())
+
+    @cached_property
+    def avoid_list(self) -> PhraseIndex | None:
+        if not self.avoid_path:
+            return None
+        lines: dict[Words, int] = {}
+        for number, text in read_phrases(self.avoid_path):
+            try:
+                lines.setdefault(self.words(text), number)
+            except UsageError as error:
+                raise UsageError(f"{place(self.avoid_path, number)}: {error}") from None
+        index = PhraseIndex([filter(None, lines)], self.speller)
+        if unspelt := index.unspelt:
+            warn(
+                f"{place(self.avoid_path, lines[unspelt[0]])}: {' '.join(unspelt[0])!r} has an "
+                f"unknown word, so it cannot appear anyway ({len(unspelt)} such phrases)"
+            )
+        return index if index.most_bans else None
+
+    def words(self, text: str) -> Words:
+        """A phrase to avoid, with its anchors."""
+        given = text.split()
+        first, last = given[:1] == [START], given[-1:] == [END]
+        if len(text) > LONGEST_PHRASE or len(given) > MOST_WORDS_IN_PHRASE:
+            limits = f"{MOST_WORDS_IN_PHRASE} words or {LONGEST_PHRASE} characters"
+            raise UsageError(f"a phrase to avoid is longer than {limits}")
+        middle = self.encode(" ".join(given[first : len(given) - last])).split()
+        return (*[START] * first, *self.speller.words(middle), *[END] * last)
+
+    def tokens(self, text: str, role: str) -> Phrase:
+        pieces = self.encode(text).split()
+        tokens = tuple(map(self.dictionary.index, pieces))
+        for piece, token in zip(pieces, tokens, strict=True):
+            if token < self.dictionary.nspecial:
+                raise UsageError(f"{role} {text[:80]!r} has the unknown word {piece[:80]!r}")
+        return tokens
+
+    def shortlister(self, name: Any) -> "Shortlister | None":
+        if name is None and len(self.shortlists) <= 1:
+            return next(iter(self.shortlists.values()), None)
+        if isinstance(name, str | None) and name in self.shortlists:
+            return self.shortlists[name]
+        problem = "names no lexicon" if name is None else f"{name!r:.80} is unknown"
+        names = ", ".join(filter(None, self.shortlists)) or "none"
+        raise UsageError(f"restrict_lexicon {problem} (--shortlist names {names})")
+
+    def _rewards(self, path: str) -> tuple[tuple[int, float], ...]:
+        known, entries = self.dictionary.indices, read_rewards(path)
+        if unknown := [token for token in entries if token not in known]:
+            where = place(path, entries[unknown[0]][0])
+            warn(f"{where}: {unknown[0]!r} is not in the dictionary ({len(unknown)} such tokens)")
+        return tuple((known[token], each[1]) for token, each in entries.items() if token in known)
+
+
+class Shortlister:
+    def __init__(self, path: str, top_k: int, task: Any, special: list[int]):
+        lexicon, known = read_lexicon(path, top_k or None), task.target_dictionary.indices
+        if lexicon.translations and getattr(task, "source_dictionary", None) is None:
+            raise UsageError(f"{path} is a lexicon, which needs a source of tokens")
+
+        def numbered(tokens: list[str]) -> np.ndarray:
+            return np.array([known[token] for token in tokens if token in known], dtype=np.int64)
+
+        self.always = np.concatenate([numbered(lexicon.always), special])
+        self.translations = {
+            task.source_dictionary.indices[source]: numbered(targets)
+            for source, targets in lexicon.translations.items()
+            if source in task.source_dictionary.indices
+        }
+        if len(self.always) == len(special) and not any(map(len, self.translations.values())):
+            raise UsageError(f"{path} has none of the dictionaries' tokens")
+
+    def tokens(self, source: Iterable[int], more: Iterable[int]) -> np.ndarray:
+        """Those that a sentence may use. Some may come twice."""
+        lists = [self.translations[token] for token in set(source) & self.translations.keys()]
+        return np.concatenate([self.always, np.fromiter(more, np.int64), *lists])
