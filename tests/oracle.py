@@ -1,5 +1,6 @@
-"""Toy models, and searches over them written with lists, from fairseq's rules alone."""
+"""Toy models, and searches over them written with lists, from each decoder's rules alone."""
 
+import functools
 import itertools
 import math
 import random
@@ -7,9 +8,13 @@ from dataclasses import dataclass
 
 import torch
 
+from fairseq_plugin.kernels import in_pytorch
 from fairseq_plugin.search.scores import Scores, padded_size
 
 PAD, EOS, UNK = 1, 2, 3
+# Some words have several spellings.
+SYMBOLS = ["<s>", "<pad>", "</s>", "<unk>", "a", "a@@", "b", "ab", "b@@", "aa"]
+SYMBOLS += [f"w{index}" for index in range(len(SYMBOLS), 300)]
 
 
 @dataclass(frozen=True)
@@ -17,8 +22,13 @@ class Sentence:
     source: int
     limit: int
     prefix: tuple[int, ...] = ()
+    required: tuple[tuple[int, ...], ...] = ()
+    avoided: tuple[tuple[str, ...], ...] = ()  # its own, and those of the list that it must heed
+    shortlist: tuple[int, ...] | None = None
+    expected_length: float = 0
 
 
+@functools.lru_cache(10_000)
 def toy_log_probs(model, source, history, vocabulary):
     """They depend on the whole history, so that a wrong parent shows."""
     chance = random.Random(hash((model, source, *history)))
@@ -28,28 +38,41 @@ def toy_log_probs(model, source, history, vocabulary):
 
 
 class ToyScorer:
-    def __init__(self, model, vocabulary):
-        self.model, self.vocabulary = model, vocabulary
+    def __init__(self, model, vocabulary, shortlist=None):
+        self.model, self.vocabulary, self.shortlist = model, vocabulary, shortlist
 
     def load(self, batch):
         self.sources = batch.encodings[0]
+        if self.shortlist:
+            self.shortlist.load(batch)
 
     def score(self, beam, trellis, window):
-        logits = torch.full((*beam.tokens.shape, padded_size(self.vocabulary)), -torch.inf)
+        shape = beam.tokens.shape
+        logits = torch.full((*shape, padded_size(self.vocabulary)), -torch.inf)
         histories = trellis.history(beam, window.last_step + 1).tolist()
         for place, (slot, step) in enumerate(zip(beam.slots, beam.steps, strict=True)):
             for row, history in enumerate(histories[place]):
                 logits[place, row, : self.vocabulary] = toy_log_probs(
-                    self.model, self.sources[slot], history[1 : step + 1], self.vocabulary
+                    self.model, self.sources[slot], tuple(history[1 : step + 1]), self.vocabulary
                 )
+        if self.shortlist:
+            listed = logits.flatten(0, 1)[:, self.shortlist.tokens]
+            logits, normaliser = self.shortlist.spread(listed, beam, in_pytorch)
+            return Scores(logits.view(*shape, -1), normaliser.view(shape))
         shifts = beam.tokens.float() % 3  # so that the normaliser matters
         return Scores(logits + shifts.unsqueeze(2), shifts)
 
 
-def allowed(settings, sentence, output):
-    """The tokens that may follow `output`, each with its score."""
+def words_of(tokens):
+    return tuple(" ".join(SYMBOLS[token] for token in tokens).replace("@@ ", "").split())
+
+
+def model_scores(settings, sentence, output):
+    tokens = sentence.shortlist or range(settings.vocabulary)
     members = [
-        toy_log_probs(model, sentence.source, output, settings.vocabulary).double()
+        toy_log_probs(model, sentence.source, output, settings.vocabulary)[list(tokens)]
+        .double()
+        .log_softmax(0)
         for model in range(len(settings.member_weights))
     ]
     weighted = list(zip(settings.member_weights, members, strict=True))
@@ -57,55 +80,159 @@ def allowed(settings, sentence, output):
         mixed = sum(weight * member.exp() for weight, member in weighted).log()
     else:
         mixed = sum(weight * member for weight, member in weighted)
-    scores = dict(enumerate(mixed.tolist()))
+    return dict(zip(tokens, mixed.tolist(), strict=True))
+
+
+def progress(settings, sentence, output):
+    """The tokens of the met phrases, and (depth, token) for each way to advance another."""
+    return _progress(sentence, output, settings.phrases_are_ordered, settings.forces_end)
+
+
+@functools.lru_cache(10_000)
+def _progress(sentence, output, ordered, forces_end):
+    spare = sentence.limit + (not forces_end) - sum(map(len, sentence.required))
+
+    def may_start(at, met_now=None):
+        met = met_now if at == len(output) else _progress(sentence, output[:at], ordered, forces_end)[0]
+        return at == 0 or not SYMBOLS[output[at - 1]].endswith("@@") or at - met >= spare
+
+    met, ends, last_end, unmet = 0, {}, 0, []
+    for phrase in sentence.required:
+        first = last_end if ordered else ends.get(phrase, 0)
+        starts = [at for at in range(len(output) + 1) if at >= first]
+        found = [at for at in starts if output[at : at + len(phrase)] == phrase and may_start(at)]
+        last_end = ends[phrase] = found[0] + len(phrase) if found else math.inf
+        met += len(phrase) * bool(found)
+        unmet += [] if found else [(phrase, at) for at in reversed(starts)]
+    return met, [
+        (len(output) - at, phrase[len(output) - at])
+        for phrase, at in unmet
+        if output[at:] == phrase[: len(output) - at] and may_start(at, met)
+    ]
+
+
+def allowed(settings, sentence, output):
+    """The tokens that may follow `output`, each with its score."""
+    scores, step = model_scores(settings, sentence, output), len(output)
     scores[UNK] -= settings.unk_penalty
-    del scores[PAD]
-    step = len(output)
-    if step >= sentence.limit:
-        return {EOS: scores[EOS]}
+    rewards = {} if settings.rewards_after_offers else finite_rewards(settings)
+    bonus = settings.post_eos_penalty * (output[-1:] == (EOS,))
+    scores = {t: score + rewards.get(t, 0) + bonus for t, score in scores.items() if t != PAD}
+    if settings.forces_end and step >= sentence.limit:
+        return {EOS: 0 if settings.exact_length else scores[EOS]}
     if step < len(sentence.prefix):
         return {sentence.prefix[step]: scores[sentence.prefix[step]]}
-    if step < settings.min_length:
-        del scores[EOS]
+
+    met, ways = progress(settings, sentence, output)
+    missing = sum(map(len, sentence.required)) - met
+    banned = {token for token, reward in settings.rewards if reward == -math.inf}
+    banned |= {UNK} if settings.bans_unk else set()
+    banned |= {EOS} if step < settings.min_length or missing or settings.exact_length else set()
     if size := settings.no_repeat_ngram_size:
         seen = {output[start : start + size] for start in range(step - size + 1)}
-        return {t: score for t, score in scores.items() if (*output, t)[-size:] not in seen}
-    return scores
+        banned |= {token for token in scores if (*output, token)[-size:] in seen}
+    for phrase in sentence.avoided:
+        banned |= {t for t in scores if words_of((0, *output, t))[-len(phrase) :] == phrase}
+    if missing and missing >= sentence.limit + (not settings.forces_end) - step:
+        banned |= set(scores) - {max(ways, key=lambda way: way[0])[1]}
+    return {token: score for token, score in scores.items() if token not in banned}
 
 
-def ranked(settings, finished):
-    scored = [
-        (total / len(tokens) ** settings.length_penalty, tokens) for total, tokens in finished
-    ]
-    return sorted(scored, reverse=True)
+def finite_rewards(settings):
+    return {token: reward for token, reward in settings.rewards if reward > -math.inf}
 
 
-def beam_search(settings, sentence):
+def candidates(settings, sentence, live, count, frozen=()):
+    """(total, tokens), in order of preference."""
+    rewards = finite_rewards(settings) if settings.rewards_after_offers else {}
+    plain, more = list(frozen), list(frozen)
+    for total, output in live:
+        scores = allowed(settings, sentence, output)
+        best = sorted(scores, key=scores.get, reverse=True)
+        wanted = [token for _, token in progress(settings, sentence, output)[1] if token in scores]
+        for offers, tokens in ((plain, best[:count]), (more, best[:1] + wanted)):
+            offers += [(total + scores[t] + rewards.get(t, 0), (*output, t)) for t in tokens]
+    plain = sorted(plain, reverse=True)[:count]
+    if not sentence.required:
+        return plain
+    banks = {}
+    for each in sorted({*plain, *more}, reverse=True):
+        met, ways = progress(settings, sentence, each[1])
+        banks.setdefault(met + max([0, *(depth for depth, _ in ways)]), []).append(each)
+    turns = itertools.zip_longest(*(banks[bank] for bank in sorted(banks, reverse=True)))
+    return [each for turn in turns for each in turn if each][:count]
+
+
+def score_of(settings, sentence, total, tokens):
+    alpha, beta, weight = settings.ranking
+    brevity = weight * min(0, 1 - sentence.expected_length / len(tokens))
+    return total / ((beta + len(tokens)) / (beta + 1)) ** alpha + brevity
+
+
+def ranked(settings, sentence, finished):
+    return sorted(((score_of(settings, sentence, *each), each[1]) for each in finished), reverse=True)
+
+
+def fairseq_search(settings, sentence):
     size = settings.beam_size
     live, finished = [(0.0, ())], []
     while live and len(finished) < size:
-        candidates = [
-            (total + score, (*output, token))
-            for total, output in live
-            for token, score in allowed(settings, sentence, output).items()
-        ]
-        candidates = sorted(candidates, reverse=True)[: 2 * size]
-        finished += [each for each in candidates[:size] if each[1][-1] == EOS]
-        live = [each for each in candidates if each[1][-1] != EOS][:size]
-    return ranked(settings, finished[:size])
+        found = candidates(settings, sentence, live, 2 * size)
+        finished += [each for each in found[:size] if each[1][-1] == EOS]
+        live = [each for each in found if each[1][-1] != EOS][:size]
+    return ranked(settings, sentence, finished[:size])
+
+
+def sockeye_search(settings, sentence):
+    live, frozen = [(0.0, ())], []
+    while live and not (frozen and settings.stops_at_first):
+        found = candidates(settings, sentence, live, settings.beam_size, frozen)
+        new = [each for each in found if each[1][-1] == EOS and each not in frozen]
+        frozen = [each for each in found if each in frozen] + ranked(settings, sentence, new)
+        live = [each for each in found if each[1][-1] != EOS]
+    return sorted(frozen, reverse=True)
+
+
+def caffe2_beams(settings, sentence):
+    beams = [[(0.0, ())]]
+    while beams[-1] and len(beams) <= sentence.limit + 1:
+        beams.append(candidates(settings, sentence, beams[-1], settings.beam_size))
+    return beams
+
+
+def caffe2_search(settings, sentence):
+    *earlier, last = caffe2_beams(settings, sentence)
+    ends = [each for beam in earlier for each in beam if each[1][-1:] == (EOS,)]
+    return sorted(ends + last, reverse=True)[: settings.beam_size]
+
+
+def greedy_search(settings, sentence):
+    live = [(0.0, ())]
+    while live and live[0][1][-1:] != (EOS,) and len(live[0][1]) <= sentence.limit:
+        live = candidates(settings, sentence, live, 1)
+    return ranked(settings, sentence, live)
+
+
+SEARCHES = {
+    "fairseq": fairseq_search,
+    "sockeye": sockeye_search,
+    "caffe2": caffe2_search,
+    "greedy": greedy_search,
+}
+
+
+def total_of(settings, sentence, tokens):
+    steps = (allowed(settings, sentence, tokens[:step]) for step in range(len(tokens)))
+    return sum(scores.get(token, -math.inf) for scores, token in zip(steps, tokens, strict=True))
 
 
 def brute_force(settings, sentence):
     """Every output that the rules allow."""
     words = [token for token in range(settings.vocabulary) if token not in (PAD, EOS)]
-    finished = []
-    for length in range(sentence.limit + 1):
-        for output in itertools.product(words, repeat=length):
-            tokens = (*output, EOS)
-            total = sum(
-                allowed(settings, sentence, tokens[:step]).get(token, -math.inf)
-                for step, token in enumerate(tokens)
-            )
-            if total > -math.inf:
-                finished.append((total, tokens))
-    return ranked(settings, finished)
+    outputs = (
+        (*output, EOS)
+        for length in range(sentence.limit + 1)
+        for output in itertools.product(words, repeat=length)
+    )
+    totals = ((total_of(settings, sentence, tokens), tokens) for tokens in outputs)
+    return ranked(settings, sentence, [each for each in totals if each[0] > -math.inf])

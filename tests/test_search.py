@@ -1,100 +1,52 @@
 """The search against list-based oracles, on toy models."""
 
+import collections
 import dataclasses
+import math
 import random
 
+import oracle
 import pytest
-import torch
-from oracle import EOS, PAD, UNK, Sentence, ToyScorer, beam_search, brute_force
+from oracle import SEARCHES, Sentence
+from toys import (
+    as_batch,
+    guided_sentences,
+    guided_settings,
+    random_sentences,
+    random_settings,
+    run_as_a_graph_would,
+    run_eagerly,
+    toy_search,
+)
 
-from fairseq_plugin.generators import assembly
-from fairseq_plugin.scorers.mixture import Mixture
-from fairseq_plugin.search.runners import EagerRunner, bucket_size
-from fairseq_plugin.search.state import SPARE_POSITIONS, Batch, Capacity, Window
+from fairseq_plugin.search.endings import Ranking
+from fairseq_plugin.search.runners import bucket_size
 
-
-def random_settings(chance, vocabulary, beam_size):
-    weights = [chance.uniform(0.2, 1) for _ in range(chance.choice([1, 1, 2, 3]))]
-    return assembly.Settings(
-        vocabulary=vocabulary,
-        pad=PAD,
-        unk=UNK,
-        eos=EOS,
-        beam_size=beam_size,
-        min_length=chance.choice([0, 1, 2, 4]),
-        length_penalty=chance.choice([0, 0.6, 1, 2]),
-        unk_penalty=chance.choice([0, 0, 1.5, -2]),
-        temperature=1,
-        no_repeat_ngram_size=chance.choice([0, 1, 2, 3]),
-        member_weights=tuple(weight / sum(weights) for weight in weights),
-        sums_probabilities=chance.random() < 0.5,
-        lm_weight=0,
-        wants_attention=False,
-        wants_graph=False,
-    )
+RUNS = (run_eagerly, run_as_a_graph_would)
 
 
-def random_sentences(chance, vocabulary, longest):
-    tokens = [token for token in range(min(vocabulary, 6)) if token != PAD]
-    return [
-        Sentence(
-            source=chance.randrange(10**6),
-            limit=chance.randint(0, longest),
-            prefix=tuple(chance.choices(tokens, k=chance.choice([0, 0, 1, 3]))),
-        )
-        for _ in range(chance.randint(1, 4))
-    ]
-
-
-def toy_search(settings, longest):
-    size = settings.beam_size
-    capacity = Capacity(5, size, longest + SPARE_POSITIONS, 0, 3, torch.device("cpu"))
-    weights = settings.member_weights
-    members = [ToyScorer(model, settings.vocabulary) for model in range(len(weights))]
-    scorer = members[0]
-    if len(members) > 1:
-        mode = settings.sums_probabilities
-        scorer = Mixture(members, weights, mode, settings.vocabulary, capacity)
-    return assembly.build_search(scorer, settings, capacity)
-
-
-def as_batch(sentences):
-    prefix = torch.tensor([(*each.prefix, PAD, PAD, PAD)[:3] for each in sentences])
-    sources = [each.source for each in sentences]
-    return Batch([sources], 0, [each.limit for each in sentences], EOS, prefix)
-
-
-def run_eagerly(search, batch):
-    return EagerRunner(search).run(batch)
-
-
-def run_as_a_graph_would(search, batch):
-    """With the widest window, no sentence dropped, and steps after the end."""
-    search.load(batch)
-    for _ in range(max(batch.limits) + 4):
-        beam = search.beam.select(slice(len(batch)))
-        search.step(beam, Window(0, search.capacity.positions - 1, 0))
-    return search.outcomes(batch)
+def outputs(outcome):
+    return [tuple(each.path.tokens.tolist()) for each in outcome.hypotheses]
 
 
 def assert_finds(outcome, expected):
     assert not outcome.saw_nan
-    found = outcome.hypotheses
-    assert [tuple(each.path.tokens) for each in found] == [tokens for _, tokens in expected]
-    assert [each.score for each in found] == pytest.approx([s for s, _ in expected], abs=1e-4)
+    assert outputs(outcome) == [tokens for _, tokens in expected]
+    scores = [each.score for each in outcome.hypotheses]
+    assert scores == pytest.approx([score for score, _ in expected], abs=1e-4)
 
 
-@pytest.mark.parametrize("run", [run_eagerly, run_as_a_graph_would])
 @pytest.mark.parametrize("seed", range(60))
-def test_equals_a_list_based_beam_search(seed, run):
+def test_equals_a_list_based_beam_search(seed):
     chance = random.Random(seed)
     vocabulary = chance.choice([5, 7, 12, 128, 300])
     settings = random_settings(chance, vocabulary, chance.randint(1, min(5, vocabulary - 1)))
-    search = toy_search(settings, longest=8)
-    for _ in range(2):  # the second batch finds the first one's leavings
-        sentences = random_sentences(chance, vocabulary, longest=8)
-        for sentence, outcome in zip(sentences, run(search, as_batch(sentences)), strict=True):
-            assert_finds(outcome, beam_search(settings, sentence))
+    search = toy_search(settings)
+    for run in RUNS * 2:  # a batch finds the leavings of the one before
+        sentences = random_sentences(chance, vocabulary)
+        outcomes = run(search, as_batch(settings, sentences))
+        for sentence, outcome in zip(sentences, outcomes, strict=True):
+            assert_finds(outcome, oracle.fairseq_search(settings, sentence))
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -102,14 +54,105 @@ def test_a_beam_wider_than_the_space_finds_every_output_in_order(seed):
     chance = random.Random(seed)
     settings = random_settings(chance, vocabulary=5, beam_size=48)  # 40 outputs of up to 3 tokens
     sentences = random_sentences(chance, 5, longest=3)
-    outcomes = run_eagerly(toy_search(settings, longest=3), as_batch(sentences))
+    outcomes = run_eagerly(toy_search(settings), as_batch(settings, sentences))
     for sentence, outcome in zip(sentences, outcomes, strict=True):
-        assert_finds(outcome, brute_force(settings, sentence))
+        assert_finds(outcome, oracle.brute_force(settings, sentence))
+
+
+@pytest.mark.parametrize("shortlisted", [False, True])
+@pytest.mark.parametrize("style", SEARCHES)
+def test_each_search_equals_its_oracle_under_any_mix_of_guidance(style, shortlisted):
+    found = 0
+    for seed in range(25):
+        chance = random.Random(seed)
+        settings = guided_settings(chance, style)
+        search = toy_search(settings, True, shortlisted)
+        for run in chance.sample(RUNS, 2):
+            sentences = guided_sentences(chance, settings, shortlisted)
+            outcomes = run(search, as_batch(settings, sentences))
+            for sentence, outcome in zip(sentences, outcomes, strict=True):
+                assert_finds(outcome, SEARCHES[style](settings, sentence))
+                for tokens in outputs(outcome):
+                    text = f" {' '.join(map(str, tokens))} "
+                    assert all(f" {' '.join(map(str, p))} " in text for p in sentence.required)
+                    found += bool(sentence.required)
+    assert found > 15
+
+
+@pytest.mark.parametrize("style", SEARCHES)
+def test_phrases_that_fit_are_always_met(style):
+    chance = random.Random(0)
+    unbanned = {"rewards": (), "avoid_list": None, "no_repeat_ngram_size": 0}
+    for _ in range(25):
+        settings = dataclasses.replace(guided_settings(chance, style), **unbanned)
+        drawn = guided_sentences(chance, settings, False)
+        sentences = [dataclasses.replace(each, avoided=()) for each in drawn]
+        outcomes = run_eagerly(toy_search(settings, True), as_batch(settings, sentences))
+        assert all(outcome.hypotheses for outcome in outcomes)
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_the_lattice_holds_every_beam(run):
+    for seed in range(10):
+        chance = random.Random(seed)
+        settings = guided_settings(chance, "caffe2")
+        sentences = guided_sentences(chance, settings, False)
+        outcomes = run(toy_search(settings, True), as_batch(settings, sentences))
+        for sentence, outcome in zip(sentences, outcomes, strict=True):
+            tokens, parents, scores, _ = outcome.lattice
+            beams, paths = oracle.caffe2_beams(settings, sentence), [()]
+            assert len(tokens) == len(beams)
+            for step, beam in enumerate(beams):
+                slots = range(len(beam))
+                if step:
+                    paths = [(*paths[parents[step, slot]], tokens[step, slot]) for slot in slots]
+                assert paths == [path for _, path in beam]
+                empty = [-math.inf] * (settings.beam_size - len(beam))
+                assert list(scores[step]) == pytest.approx([t for t, _ in beam] + empty, abs=1e-4)
+
+
+@pytest.mark.parametrize("shortlisted", [False, True])
+def test_samples_obey_the_rules_and_do_not_depend_on_the_batch(shortlisted):
+    count = 0
+    for seed in range(20):
+        chance = random.Random(seed)
+        limits = chance.choice([0, 3]), chance.choice([0, 0.8])
+        settings = guided_settings(chance, chance.choice(["fairseq", "sockeye", "caffe2"]))
+        settings = dataclasses.replace(settings, sampling=limits)
+        search = toy_search(settings, True, shortlisted)
+        sentences = guided_sentences(chance, settings, shortlisted)
+        outcomes = run_as_a_graph_would(search, as_batch(settings, sentences))
+        for sentence, outcome in zip(sentences, outcomes, strict=True):
+            (alone,) = run_eagerly(search, as_batch(settings, [sentence]))
+            totals = [(oracle.total_of(settings, sentence, each), each) for each in outputs(alone)]
+            assert_finds(outcome, oracle.ranked(settings, sentence, totals))
+            count += len(totals)
+    assert count > 60
+
+
+@pytest.mark.parametrize(("top_k", "top_p"), [(0, 0), (4, 0), (0, 0.7), (3, 0.4)])
+def test_samples_follow_the_distribution(top_k, top_p):
+    plain = {"min_length": 1, "member_weights": (1,), "unk_penalty": 0, "no_repeat_ngram_size": 0}
+    settings = random_settings(random.Random(0), 300, beam_size=3000)
+    settings = dataclasses.replace(settings, sampling=(top_k, top_p), **plain)
+    sentence = Sentence(source=3, limit=1)
+    scores = oracle.allowed(settings, sentence, ())
+    mass, kept = sum(map(math.exp, scores.values())), {}
+    for token in sorted(scores, key=scores.get, reverse=True)[: top_k or None]:
+        if not top_p or sum(kept.values()) < top_p:
+            kept[token] = math.exp(scores[token]) / mass
+    (outcome,) = run_eagerly(toy_search(settings), as_batch(settings, [sentence]))
+    counts = collections.Counter(tokens[0] for tokens in outputs(outcome))
+    assert counts.total() == 3000
+    assert counts.keys() <= kept.keys()
+    for token, probability in kept.items():
+        expected = 3000 * probability / sum(kept.values())
+        assert abs(counts[token] - expected) < 4 * math.sqrt(expected) + 2
 
 
 def test_token_scores_add_up_to_the_score():
-    settings = dataclasses.replace(random_settings(random.Random(0), 12, 4), length_penalty=0)
-    (outcome,) = run_eagerly(toy_search(settings, 8), as_batch([Sentence(1, 8)]))
+    settings = dataclasses.replace(random_settings(random.Random(0), 12, 4), ranking=Ranking(0))
+    (outcome,) = run_eagerly(toy_search(settings), as_batch(settings, [Sentence(1, 8)]))
     assert len(outcome.hypotheses) == 4
     for each in outcome.hypotheses:
         assert each.path.token_scores.sum() == pytest.approx(each.score, abs=1e-4)

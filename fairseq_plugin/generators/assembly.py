@@ -1,7 +1,7 @@
 """Puts a search together from models and settings, and runs batches through it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -10,17 +10,14 @@ from fairseq_plugin import kernels
 from fairseq_plugin.generators import samples
 from fairseq_plugin.generators.cache import ModelCache
 from fairseq_plugin.generators.parts import Settings, build_search
-from fairseq_plugin.scorers.shortlist import Shortlist
-from fairseq_plugin.search.rules import Rule
-from fairseq_plugin.search.scores import BLOCK
 from fairseq_plugin.kernels import in_pytorch
 from fairseq_plugin.scorers.generic import GenericScorer
 from fairseq_plugin.scorers.mixture import Mixture
+from fairseq_plugin.scorers.shortlist import Shortlist
 from fairseq_plugin.scorers.transformer import TransformerScorer
-from fairseq_plugin.search import rules
-from fairseq_plugin.search.endings import FirstToFinish
+from fairseq_plugin.search.rules import Rule
 from fairseq_plugin.search.runners import EagerRunner, GraphRunner, Runner, bucket_size
-from fairseq_plugin.search.selectors import TopK
+from fairseq_plugin.search.scores import BLOCK
 from fairseq_plugin.search.state import SPARE_POSITIONS, Batch, Capacity
 from fairseq_plugin.search.step import Outcome, Scorer, Search
 
@@ -42,7 +39,11 @@ class Member(NamedTuple):
 
 
 def decode(
-    members: Sequence[Member], settings: Settings, batch: Batch, device: torch.device, observers: Sequence[Rule] = ()
+    members: Sequence[Member],
+    settings: Settings,
+    batch: Batch,
+    device: torch.device,
+    observers: Sequence[Rule] = (),
 ) -> list[Outcome]:
     caches = [member.cache for member in members if member.cache]
     needed = _capacity(batch, settings, device)
@@ -50,7 +51,9 @@ def decode(
         # Not kept, since a generic scorer would keep its model alive.
         capacity = _affordable(needed, caches)
         scorer = build_scorer(members, settings, capacity)
-        return _run_in_parts(EagerRunner(build_search(scorer, settings, capacity, observers)), batch)
+        return _run_in_parts(
+            EagerRunner(build_search(scorer, settings, capacity, observers)), batch
+        )
 
     home, key = caches[0], (settings, [cache.weights for cache in caches])
     # Inference mode speeds up small operations. A graph has none, and would leave torch's random

@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from fairseq import search
 from fairseq.sequence_generator import (
@@ -16,25 +15,22 @@ from fairseq.sequence_generator import (
 from torch import Tensor
 
 from fairseq_plugin.errors import UnsupportedError, UsageError
-from fairseq_plugin.generators import alignment, assembly, cache, engines, failures, samples
-from fairseq_plugin.generators.registry import GeneratorRequest, register_generator
+from fairseq_plugin.generators import assembly, cache, engines, failures, samples
 from fairseq_plugin.generators.goals import Goals, sentences_of
 from fairseq_plugin.generators.guide import guide_of
 from fairseq_plugin.generators.parts import Settings
+from fairseq_plugin.generators.registry import GeneratorRequest, register_generator
 from fairseq_plugin.generators.results import Results
-from fairseq_plugin.options.guided import GUIDED_NAMES
-from fairseq_plugin.scorers.generic import shared_factor_dictionaries
-from fairseq_plugin.search.endings import Ranking
-from fairseq_plugin.search.rules import Rule
-from fairseq_plugin.search.state import Goal
 from fairseq_plugin.notices import notice, warn
 from fairseq_plugin.options import GenerationOptions
+from fairseq_plugin.options.guided import GUIDED_NAMES
 from fairseq_plugin.scorers.admission import obstacle
+from fairseq_plugin.scorers.generic import shared_factor_dictionaries
 from fairseq_plugin.scorers.transformer import source_width
-from fairseq_plugin.search.endings import Hypothesis
-from fairseq_plugin.search.state import Batch
+from fairseq_plugin.search.endings import Ranking
+from fairseq_plugin.search.rules import Rule
+from fairseq_plugin.search.state import Batch, Goal
 from fairseq_plugin.search.step import Outcome
-from fairseq_plugin.search.trellis import Path
 
 NOT_COVERED = ("score_reference", "diverse_beam_groups", "diversity_rate")
 NEED_TOKENS = ("print_alignment", "match_source_len")
@@ -150,7 +146,10 @@ class BeamGenerator(SequenceGenerator):
         sources = source.cpu().numpy() if samples.is_text(source) else [None] * len(source)
 
         with torch.cuda.device(source.device) if source.is_cuda else contextlib.nullcontext():
-            members, settings = self.owned_members or self._members(cache.cache_of), self._settings()
+            members, settings = (
+                self.owned_members or self._members(cache.cache_of),
+                self._settings(),
+            )
             encodings = [member.encode(sample["net_input"]) for member in members]
             plain = self._plain_goals(sample, encodings, observers)
             sentences = sentences_of(sample, sources, plain, prefix, constraints, self.pad)
@@ -200,9 +199,16 @@ class BeamGenerator(SequenceGenerator):
         seed = self.seed or 0
         if self.seed is None and self.options.sampling:
             seed = int(torch.randint(2**31, ()))
-        longest, rows = self._longest(), zip(limits, lengths, ratios, samples.numbers(sample), strict=True)
+        longest, rows = (
+            self._longest(),
+            zip(limits, lengths, ratios, samples.numbers(sample), strict=True),
+        )
         return [
-            Goal(max(0, min(limit, longest)), expected_length=ratio * length, seed=(seed * 2**32 + number) % 2**63)
+            Goal(
+                max(0, min(limit, longest)),
+                expected_length=ratio * length,
+                seed=(seed * 2**32 + number) % 2**63,
+            )
             for limit, length, ratio, number in rows
         ]
 
@@ -273,7 +279,9 @@ class BeamGenerator(SequenceGenerator):
 def _length_ratios(options: GenerationOptions, encodings: Sequence[Any], count: int) -> list[float]:
     if options.brevity_penalty_type != "learned":
         return [options.brevity_penalty_constant_length_ratio] * count
-    ratios = [r for each in encodings if isinstance(each, dict) for r in each.get("length_ratio", ())]
+    ratios = [
+        r for each in encodings if isinstance(each, dict) for r in each.get("length_ratio", ())
+    ]
     if not ratios:
         raise UsageError("--brevity-penalty-type learned needs a model with a --length-ratio-head")
     return torch.stack(ratios).float().mean(0).tolist()

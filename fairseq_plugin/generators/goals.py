@@ -52,7 +52,9 @@ def sentences_of(
 class Goals:
     """A batch's. A sentence that asks the impossible gets an error, and a search of one step."""
 
-    def __init__(self, sentences: Sequence[Sentence], guide: Guide, settings: Settings, longest: int):
+    def __init__(
+        self, sentences: Sequence[Sentence], guide: Guide, settings: Settings, longest: int
+    ):
         self.guide, self.settings, self.longest = guide, settings, longest
         self.errors: dict[int, str] = {}
         self.goals: list[Goal] = []
@@ -92,7 +94,9 @@ class Goals:
         shortlister, shortlist = guide.shortlister(record.get("restrict_lexicon")), None
         if shortlister:
             wanted = (token for phrase in (prefix, *required) for token in phrase)
-            shortlist = shortlister.tokens([] if sentence.source is None else sentence.source.tolist(), wanted)
+            shortlist = shortlister.tokens(
+                [] if sentence.source is None else sentence.source.tolist(), wanted
+            )
         avoided, exempt = self._avoided(sentence, required)
         changes: Any = {"required": required, "exempt": exempt, "shortlist": shortlist}
         return replace(goal, limit=limit, prefix=prefix, **changes), avoided

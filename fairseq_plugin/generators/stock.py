@@ -18,7 +18,9 @@ from fairseq_plugin.search.rules import repeating_tokens
 
 @register_generator("stock")
 def build_stock(request: GeneratorRequest) -> Any:
-    ours = request.options.changed("engine", "ensemble_mode", "ensemble_weights", "length_beam", *GUIDED_NAMES)
+    ours = request.options.changed(
+        "engine", "ensemble_mode", "ensemble_weights", "length_beam", *GUIDED_NAMES
+    )
     if ours:
         raise UnsupportedError(f"fairseq's own generator has no {ours[0]}")
     if len(searches := request.options.changed("sampling", "match_source_len", "constraints")) > 1:

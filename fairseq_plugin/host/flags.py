@@ -10,8 +10,8 @@ from fairseq.sequence_generator import SequenceGenerator
 from fairseq.sequence_scorer import SequenceScorer
 
 from fairseq_plugin.notices import warn
-from fairseq_plugin.options.guided import GUIDED_NAMES
 from fairseq_plugin.options import GenerationOptions, flag
+from fairseq_plugin.options.guided import GUIDED_NAMES
 
 SEARCH = (
     "beam",

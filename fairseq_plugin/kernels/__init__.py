@@ -17,7 +17,9 @@ class Norm(NamedTuple):
 
 
 class Kernels(Protocol):
-    def plan_attention(self, cells: Tensor, lengths: Tensor, heads: int, memory: Tensor, bias: Tensor | None = None) -> Any:
+    def plan_attention(
+        self, cells: Tensor, lengths: Tensor, heads: int, memory: Tensor, bias: Tensor | None = None
+    ) -> Any:
         """Prepare, once for all layers, which rows of a memory each hypothesis attends to.
 
         Hypothesis (b, k) sees the rows `cells[b, k, :lengths[b]]`. The later entries must be

@@ -48,7 +48,9 @@ def plan_attention(
         return GatherPlan(cells, hidden, bias, heads)
     # [B, K, T] -> [B, K, H, T] rows of the memory, seen as one head's key or value a row
     keys = torch.add(torch.arange(heads).unsqueeze(1), cells.unsqueeze(2), alpha=2 * heads)
-    bias = torch.where(hidden, -torch.inf, 0.0 if bias is None else bias).expand_as(keys).reshape(-1)
+    bias = (
+        torch.where(hidden, -torch.inf, 0.0 if bias is None else bias).expand_as(keys).reshape(-1)
+    )
     keys = keys.reshape(-1)
     starts = torch.arange(0, keys.numel() + 1, cells.size(2))
     size = (starts.numel() - 1, memory.size(0) * 2 * heads)

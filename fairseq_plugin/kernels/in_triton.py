@@ -20,7 +20,9 @@ class Plan(NamedTuple):
     bias: Tensor | None
 
 
-def plan_attention(cells: Tensor, lengths: Tensor, heads: int, memory: Tensor, bias: Tensor | None = None) -> Plan:
+def plan_attention(
+    cells: Tensor, lengths: Tensor, heads: int, memory: Tensor, bias: Tensor | None = None
+) -> Plan:
     return Plan(cells, lengths, heads, bias)
 
 

@@ -19,7 +19,9 @@ from fairseq_plugin.options.speech import SpeechOptions
 class GenerationOptions(SpeechOptions, JobOptions, GuidedOptions, GenerationConfig):
     generator: str = field(
         default="auto",
-        metadata={"help": "the decoder: auto (default), beam, greedy, refine, ctc, logprobs, stock or a registered name"},
+        metadata={
+            "help": "the decoder: auto (default), beam, greedy, refine, ctc, logprobs, stock or a registered name"
+        },
     )
     engine: str = choice("what computes the models' steps", "auto", "fast", "generic")
     ensemble_mode: str = choice("what an ensemble averages", "probs", "logprobs")
@@ -54,7 +56,11 @@ class GenerationOptions(SpeechOptions, JobOptions, GuidedOptions, GenerationConf
 
     @property
     def needs_attention(self) -> bool:
-        return bool(self.print_alignment) or self.replace_unk is not None or self.lattice_file is not None
+        return (
+            bool(self.print_alignment)
+            or self.replace_unk is not None
+            or self.lattice_file is not None
+        )
 
     def changed(self, *names: str) -> list[str]:
         """The flags, among these fields, that are not at their defaults."""

@@ -42,7 +42,9 @@ class GuidedOptions:
     beam_search_stop: str = choice("which hypotheses Sockeye's search waits for", "all", "first")
     num_steps: int = option(0, "the steps of Caffe2's search (default: the length limit, plus one)")
     post_eos_penalty: float = option(0.0, "what Caffe2's search adds after an EOS, such as -5")
-    lattice_file: Optional[str] = option(None, "write the lattices of Caffe2's search, as JSON Lines")
+    lattice_file: Optional[str] = option(
+        None, "write the lattices of Caffe2's search, as JSON Lines"
+    )
 
     def check_guided(self) -> None:
         given = {each.name for each in GUIDED if getattr(self, each.name) != each.default}

@@ -14,12 +14,12 @@ LONGEST_DELAY = 1000  # frames
 
 @dataclass
 class SpeechOptions:
-    wspecifier: Optional[str] = option(  # noqa: UP045 (fairseq reads only this form)
+    wspecifier: Optional[str] = option(
         None, "the Kaldi table to write, such as ark:FILE, ark,t:-, ark,scp:A,S or 'ark:| COMMAND'"
     )
     compress: bool = option(False, "write Kaldi's compressed matrices, of one byte a score")
     raw_scores: bool = option(False, "skip the log-softmax, as LF-MMI models need")
-    state_prior: Optional[str] = option(  # noqa: UP045 (fairseq reads only this form)
+    state_prior: Optional[str] = option(
         None, "subtract the log of this prior: a Kaldi vector's file, or `model` for its own"
     )
     chunk_width: int = option(0, "score this many output frames at a time (default: all)")

@@ -24,7 +24,13 @@ class GenericScorer:
     """
 
     def __init__(
-        self, model: Any, member: int, capacity: Capacity, temperature: float, wants_attention: bool, shortlist: Shortlist | None
+        self,
+        model: Any,
+        member: int,
+        capacity: Capacity,
+        temperature: float,
+        wants_attention: bool,
+        shortlist: Shortlist | None,
     ):
         self.model = model
         self.member = member

@@ -67,7 +67,9 @@ class TransformerScorer:
 
     def _rows(self, shortlist: Shortlist) -> Linear:
         weights, tokens = self.weights, shortlist.tokens
-        return Linear(weights.output_weight[tokens], weights.output_bias[tokens], None, weights.route)
+        return Linear(
+            weights.output_weight[tokens], weights.output_bias[tokens], None, weights.route
+        )
 
     def _load_source(self, batch: Batch) -> None:
         states, is_padding = _states_and_padding(batch.encodings[self.member], batch)
@@ -87,7 +89,9 @@ class TransformerScorer:
         width, heads = weights.embedding.width, weights.layers.heads
         cells = beam.cells.reshape(-1)
         lineage = beam.lineage[:, :, : window.last_step + 1]
-        past_plan = kernels.plan_attention(lineage, beam.steps + 1, heads, self.past[0], self.distance_bias)
+        past_plan = kernels.plan_attention(
+            lineage, beam.steps + 1, heads, self.past[0], self.distance_bias
+        )
         if self.source:
             rows = self.source_rows[:, : window.source_width][beam.slots]
             rows = rows.unsqueeze(1).expand(*beam.cells.shape, -1)

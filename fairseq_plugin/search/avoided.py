@@ -50,11 +50,16 @@ class AvoidPhrases(Rule):
         made = _look_up(self.spelling, stems, tokens).masked_fill_(is_first, START_WORD)
         in_word = self.continues[tokens] & ~is_first
         after_word = torch.cat([nodes[:, :, :1], _look_up(self.trie, nodes[:, :, :-1], made)], 2)
-        stems, nodes = made.masked_fill(~in_word, EMPTY_STEM), torch.where(in_word, nodes, after_word)
+        stems, nodes = (
+            made.masked_fill(~in_word, EMPTY_STEM),
+            torch.where(in_word, nodes, after_word),
+        )
         self.states.store(beam, torch.cat([stems, nodes], 2))
 
         keys = torch.add(stems, nodes, alpha=PAIR)
-        firsts, ends = (torch.searchsorted(self.bans[0], keys, right=side) for side in (False, True))
+        firsts, ends = (
+            torch.searchsorted(self.bans[0], keys, right=side) for side in (False, True)
+        )
         # A short run of bans repeats its last one, and an empty one bans pad.
         firsts.masked_fill_(firsts == ends, self.bans.size(1) - 1)
         lasts = torch.maximum(ends - 1, firsts)

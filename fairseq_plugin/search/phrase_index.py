@@ -81,7 +81,9 @@ class PhraseIndex:
                 level = len(words) - 1
                 bans += [(node * PAIR + stem, token, number, level) for stem, token in words[-1][1]]
         table = _sorted(bans, 4)
-        self.tables = Tables(_sorted(self._spelling.items(), 2), _sorted(trie.items(), 2), table[:3])
+        self.tables = Tables(
+            _sorted(self._spelling.items(), 2), _sorted(trie.items(), 2), table[:3]
+        )
         # For each number of words before a phrase's last, the most bans that share a key.
         self.most_bans: list[int] = [
             int(np.unique(table[0, table[3] == level], return_counts=True)[1].max(initial=0))

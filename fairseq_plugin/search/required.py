@@ -124,7 +124,9 @@ class DynamicAllocation:
         columns = self.phrases.columns(beam)
         tokens = self.phrases.wanted_tokens(columns, beam)
         tokens[:, :, :1] = best_of_rows(scores, 1)[1]  # the first column is always spare
-        both = zip(self.plain.select(scores, beam), self.plain.offer(scores, beam, tokens), strict=True)
+        both = zip(
+            self.plain.select(scores, beam), self.plain.offer(scores, beam, tokens), strict=True
+        )
         offers = _distinct_by_score(Candidates(*(torch.cat(pair, 1) for pair in both)))
 
         reached, met = self.phrases.reach(columns, beam, offers.tokens, offers.parents)

@@ -61,7 +61,9 @@ class ForcePrefix(Rule):
         prefixes = [goal.prefix for goal in batch.goals]
         # At least 1, or a graph captured without a prefix would leave the rule out for good.
         self.longest = max(1, *map(len, prefixes))
-        fill(self.prefix, [[*each] + [self.pad] * (self.width + 1 - len(each)) for each in prefixes])
+        fill(
+            self.prefix, [[*each] + [self.pad] * (self.width + 1 - len(each)) for each in prefixes]
+        )
 
     def apply(self, scores: Scores, beam: Beam, trellis: Trellis, window: Window) -> None:
         if window.first_step < self.longest:
