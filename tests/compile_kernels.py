@@ -25,6 +25,8 @@ triton.JITFunction.run = build
 for dtype in (torch.float32, torch.float16, torch.bfloat16):
     hidden, memory = torch.zeros(10, 1024, dtype=dtype), torch.zeros(50, 2048, dtype=dtype)
     cells = torch.zeros(2, 5, 64, dtype=torch.long)
-    in_triton.attend(hidden, memory, in_triton.plan_attention(cells, cells[:, 0, 0], 16, memory))
+    bias = None if dtype == torch.bfloat16 else torch.zeros(64, 16)
+    plan = in_triton.plan_attention(cells, cells[:, 0, 0], 16, memory, bias)
+    in_triton.attend(hidden, memory, plan)
     in_triton.add_norm(hidden, hidden, Norm(hidden[0], hidden[0], 1e-5))
     in_triton.normalise(torch.zeros(10, 32768, dtype=dtype))

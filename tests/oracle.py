@@ -93,7 +93,11 @@ def _progress(sentence, output, ordered, forces_end):
     spare = sentence.limit + (not forces_end) - sum(map(len, sentence.required))
 
     def may_start(at, met_now=None):
-        met = met_now if at == len(output) else _progress(sentence, output[:at], ordered, forces_end)[0]
+        met = (
+            met_now
+            if at == len(output)
+            else _progress(sentence, output[:at], ordered, forces_end)[0]
+        )
         return at == 0 or not SYMBOLS[output[at - 1]].endswith("@@") or at - met >= spare
 
     met, ends, last_end, unmet = 0, {}, 0, []
@@ -170,7 +174,9 @@ def score_of(settings, sentence, total, tokens):
 
 
 def ranked(settings, sentence, finished):
-    return sorted(((score_of(settings, sentence, *each), each[1]) for each in finished), reverse=True)
+    return sorted(
+        ((score_of(settings, sentence, *each), each[1]) for each in finished), reverse=True
+    )
 
 
 def fairseq_search(settings, sentence):

@@ -15,7 +15,7 @@ from fairseq_plugin.kernels import in_pytorch, native
 from fairseq_plugin.scorers.mixture import Mixture
 from fairseq_plugin.scorers.transformer import source_width
 from fairseq_plugin.search.runners import GraphRunner
-from fairseq_plugin.search.state import Batch, Capacity, Window
+from fairseq_plugin.search.state import Batch, Capacity, Goal, Window
 
 EVERY_RULE = {"unkpen": 0.5, "min_len": 2, "no_repeat_ngram_size": 2, "temperature": 0.9}
 EVERY_RULE |= {"max_len_a": 1.0, "max_len_b": 3, "beam": 3, "lm_weight": 0.3}
@@ -166,7 +166,7 @@ def full_search(zoo, device):
     generator = build(task, models, **EVERY_RULE, lm_path=zoo.path("lm"))
     members = [*models, generator.lm_model]
     encodings = [samples.encode(model, zoo.sample(slice(4))["net_input"]) for model in members]
-    batch = Batch(encodings, source_width(encodings[0]), [9] * 4, 2, torch.full((4, 2), 5))
+    batch = Batch(encodings, source_width(encodings[0]), [Goal(9, (5, 5))] * 4, 2)
     members = [assembly.Member(each.to(device), cache.take_weights(each)) for each in members]
     capacity = Capacity(4, 3, 16, 16, 4, torch.device(device))
     settings = generator._settings()

@@ -61,7 +61,9 @@ def random_avoided(chance):
 
 
 def index_of(lists, vocabulary):
-    speller = Speller({symbol: token for token, symbol in enumerate(SYMBOLS[:vocabulary])}, EOS, [0])
+    speller = Speller(
+        {symbol: token for token, symbol in enumerate(SYMBOLS[:vocabulary])}, EOS, [0]
+    )
     return PhraseIndex(lists, speller)
 
 
@@ -120,7 +122,9 @@ def toy_search(settings, guided=False, shortlisted=False):
         capacity = dataclasses.replace(capacity, shortlist_width=128 * shortlisted, **sizes)
     weights, vocabulary = settings.member_weights, settings.vocabulary
     members = [
-        ToyScorer(model, vocabulary, shortlisted and Shortlist(capacity, vocabulary, PAD, torch.float32))
+        ToyScorer(
+            model, vocabulary, shortlisted and Shortlist(capacity, vocabulary, PAD, torch.float32)
+        )
         for model in range(len(weights))
     ]
     scorer = members[0]

@@ -20,7 +20,7 @@ class GenerationOptions(SpeechOptions, JobOptions, GuidedOptions, GenerationConf
     generator: str = field(
         default="auto",
         metadata={
-            "help": "the decoder: auto (default), beam, greedy, refine, ctc, logprobs, stock or a registered name"
+            "help": "the decoder: auto (default), beam, greedy, refine, ctc, logprobs or stock"
         },
     )
     engine: str = choice("what computes the models' steps", "auto", "fast", "generic")
