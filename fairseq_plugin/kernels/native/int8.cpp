@@ -78,37 +78,45 @@ void quantise_row(const float* row, Index inputs, Int8Row& quantised) {
     _mm_storeu_si128((__m128i*)(quantised.bytes + i), as_bytes(rounded(i), rounded(i + 8)));
 }
 
-// A group's weights stay in registers while the rows go by, and the sums stay in the cache.
+// A group's weights stay in registers while the rows go by, and the totals stay in the cache.
+[[gnu::noinline]] static void accumulate(const uint8_t* bytes, Index stride, Index count,
+                                         Index inputs, const Integers* weights, Prefetch prefetch,
+                                         Integers* totals) {
+  const Integers ones = _mm256_set1_epi16(1);
+  for (const uint8_t* end = bytes + inputs; bytes < end; bytes += GROUP, weights += 8) {
+    Integers group[8];
+    for (int i = 0; i < 8; ++i) group[i] = weights[i];
+    for (int line = 0; line < 4; ++line) prefetch();
+    const uint8_t* row = bytes;
+    for (Integers* total = totals; total < totals + 2 * count; total += 2, row += stride) {
+      Integers low = {}, high = {};
+      for (int four = 0; four < 4; ++four) {
+        Integers x = _mm256_broadcastd_epi32(_mm_loadu_si32(row + 4 * four));
+        low = _mm256_add_epi16(low, _mm256_maddubs_epi16(x, group[2 * four]));
+        high = _mm256_add_epi16(high, _mm256_maddubs_epi16(x, group[2 * four + 1]));
+        asm("" : "+x"(low), "+x"(high));  // or the compiler reorders the sums, and spills weights
+      }
+      total[0] = _mm256_add_epi32(total[0], _mm256_madd_epi16(low, ones));
+      total[1] = _mm256_add_epi32(total[1], _mm256_madd_epi16(high, ones));
+    }
+  }
+}
+
 void int8_tile(const char* rows, Index count, Index inputs, const char* panel, Prefetch prefetch,
                Tile sums) {
   auto& header = *(const Int8Header*)panel;
-  auto* weights = (const Integers*)(&header + 1);
-  auto* totals = (Integers(*)[2])sums;
+  auto* totals = (Integers*)sums;
   Index stride = int8_row_bytes(inputs);
   auto row_at = [&](Index row) { return (const Int8Row*)(rows + row * stride); };
 
   for (Index row = 0; row < count; ++row)
     for (int half : {0, 1})
-      totals[row][half] = Integers(__v8su(_mm256_load_si256((const Integers*)header.sums + half)) *
-                                   -uint32_t(row_at(row)->zero));
-  const Integers ones = _mm256_set1_epi16(1);
-  for (Index input = 0; input < inputs; input += GROUP, weights += 8) {
-    Integers group[8];
-    for (int i = 0; i < 8; ++i) group[i] = weights[i];
-    for (int line = 0; line < 4; ++line) prefetch();
-    for (Index row = 0; row < count; ++row) {
-      Integers low = {}, high = {};
-      for (int four = 0; four < 4; ++four) {
-        Integers x = _mm256_broadcastd_epi32(_mm_loadu_si32(row_at(row)->bytes + input + 4 * four));
-        low = _mm256_add_epi16(low, _mm256_maddubs_epi16(x, group[2 * four]));
-        high = _mm256_add_epi16(high, _mm256_maddubs_epi16(x, group[2 * four + 1]));
-      }
-      totals[row][0] = _mm256_add_epi32(totals[row][0], _mm256_madd_epi16(low, ones));
-      totals[row][1] = _mm256_add_epi32(totals[row][1], _mm256_madd_epi16(high, ones));
-    }
-  }
+      totals[2 * row + half] = _mm256_mullo_epi32(((const Integers*)header.sums)[half],
+                                                  _mm256_set1_epi32(-uint32_t(row_at(row)->zero)));
+  accumulate(row_at(0)->bytes, stride, count, inputs, (const Integers*)(&header + 1), prefetch,
+             totals);
   for (Index row = 0; row < count; ++row)
     for (int half : {0, 1})
-      sums[row][half] = _mm256_cvtepi32_ps(totals[row][half]) *
+      sums[row][half] = _mm256_cvtepi32_ps(totals[2 * row + half]) *
                         (load(header.scales + 8 * half) * row_at(row)->scale);
 }

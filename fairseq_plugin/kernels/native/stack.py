@@ -72,7 +72,7 @@ class Stack:
         return has_heads and all(_kind(block, width) is not None for block, _ in blocks)
 
     def encode(self, hidden: Tensor, offsets: Tensor) -> Tensor:
-        """`[N, D]` rows with no padding. Each sentence lies between two of the `[B + 1]` offsets."""
+        """`[N, D]` rows with no padding. Sentences lie between the `[B + 1]` offsets."""
         if SOURCE_ATTENTION in self.kinds:
             raise ValueError("an encoder has no source to attend to")
         hidden, offsets = hidden.contiguous(), offsets.contiguous()
