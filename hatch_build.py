@@ -12,11 +12,6 @@ from typing import Any
 
 ROOT = Path(__file__).parent
 FOLDER = ROOT / "fairseq_plugin" / "kernels" / "native"
-FLAGS = [
-    *("-std=c++17", "-O3", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-exceptions"),
-    *("-mavx2", "-mfma", "-mf16c", "-fno-strict-aliasing"),
-    "-ffp-contract=off",  # or a result could depend on which copy of a loop computed it
-]
 
 
 def build() -> Path | None:
@@ -24,17 +19,19 @@ def build() -> Path | None:
     if sysconfig.get_platform() != "linux-x86_64":
         print("the native CPU kernels are for Linux on x86-64 only", file=sys.stderr)
         return None
-    library: Path = runpy.run_path(str(FOLDER / "sources.py"))["library_path"]()
-    compiler = shlex.split(os.environ.get("CXX") or "c++")
-    with tempfile.TemporaryDirectory(dir=FOLDER) as folder:
-        draft = Path(folder, library.name)
-        try:
-            sources = sorted(FOLDER.glob("*.cpp"))
-            subprocess.run([*compiler, *FLAGS, *sources, "-o", draft], check=True)
-        except (OSError, subprocess.CalledProcessError) as error:
-            print(f"the native CPU kernels were not built: {error}", file=sys.stderr)
-            return None
-        draft.replace(library)
+    recipe = runpy.run_path(str(FOLDER / "sources.py"))
+    library: Path = recipe["library_path"]()
+    if library.exists():
+        return library
+    command = [*shlex.split(os.environ.get("CXX") or "c++"), *recipe["FLAGS"]]
+    try:
+        with tempfile.TemporaryDirectory(dir=FOLDER) as folder:
+            draft = Path(folder, library.name)
+            subprocess.run([*command, *sorted(FOLDER.glob("*.cpp")), "-o", draft], check=True)
+            draft.replace(library)
+    except (OSError, subprocess.CalledProcessError) as error:
+        print(f"the native CPU kernels were not built: {error}", file=sys.stderr)
+        return None
     for stale in set(FOLDER.glob("libnative-*.so")) - {library}:
         stale.unlink()
     return library

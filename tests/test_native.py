@@ -141,8 +141,13 @@ def test_a_build_of_other_sources_has_another_name(tmp_path):
     assert not library_path().exists()
 
 
-def test_one_openmp_runtime_is_loaded():
-    assert b"libgomp" not in sources.library_path().read_bytes()
+def test_the_threads_are_torchs_own():
+    rows = torch.randn(500, 500)
+    torch.set_num_threads(3)
+    rows.sin()
+    threads = set(Path("/proc/self/task").iterdir())
+    native.Matrix(rows)(rows)
+    assert set(Path("/proc/self/task").iterdir()) <= threads
 
 
 class Model:
@@ -220,7 +225,7 @@ SHAPES = [(20, 4), (24, 2), (192, 3)]
 
 @pytest.mark.parametrize(("width", "heads"), SHAPES)
 @pytest.mark.parametrize("is_pre_norm", [False, True])
-@pytest.mark.parametrize(("has_source", "has_bias", "beam"), [(1, 0, 4), (1, 1, 1), (0, 1, 3)])
+@pytest.mark.parametrize(("has_source", "has_bias", "beam"), [(1, 0, 5), (1, 1, 8), (0, 1, 1)])
 def test_decode(width, heads, is_pre_norm, has_source, has_bias, beam):
     model = Model(width, heads, is_pre_norm, has_source)
     step, bias = model.step(beam), torch.randn(22, heads) * has_bias
@@ -266,6 +271,18 @@ def test_encode(width, heads, is_pre_norm, route):
     # In int8, a difference in the last bit may round an input the other way.
     assert_close(found, model(hidden, attend), rtol=0, atol=0.3 if route == "int8" else 5e-5)
     assert torch.equal(model.stack.encode(hidden[1:18], torch.tensor([0, 17])), found[1:18])
+
+
+@pytest.mark.parametrize("route", ["best", "int8"])
+def test_a_hypothesis_does_not_depend_on_the_batch_or_the_beam(route):
+    model = Model(24, 2, True, True, route)
+    step = model.step(7)
+    together, _ = model.stack.decode(**step)
+    for beam in range(1, 7):
+        alone = {name: step[name][2:] for name in ("steps", "source_starts", "source_lengths")}
+        alone |= {name: step[name][2:, :beam] for name in ("cells", "lineage")}
+        found, _ = model.stack.decode(**{**step, **alone, "hidden": step["hidden"][14:][:beam]})
+        assert torch.equal(found, together[14:][:beam])
 
 
 def test_nan_stays_in_its_hypothesis():

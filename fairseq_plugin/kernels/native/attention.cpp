@@ -1,6 +1,7 @@
 #include "attention.h"
 
-constexpr Index QUERY_BLOCK = 48;
+constexpr Index MOST_QUERIES = 6;  // whose sums fit in the registers
+constexpr Index QUERY_BLOCK = 48;  // whose weights stay in the cache, in an encoder
 
 // The row has room for a whole number of vectors, and the spare lanes become zero.
 static void softmax(float* row, Index length, float scale) {
@@ -15,6 +16,13 @@ static void softmax(float* row, Index length, float scale) {
   }
   float inverse = 1 / sum_of(mass);
   for (Index i = 0; i < length; i += 8) store(row + i, load(row + i) * inverse);
+}
+
+// Calls `use(first, left)`, with a constant `left` for all but a last, partial step.
+template <int STEP, class Use>
+static void in_steps(Index count, Use use) {
+  for (Index first = 0; first + STEP <= count; first += STEP) use(first, STEP);
+  if (count % STEP) use(count - count % STEP, count % STEP);
 }
 
 // Eight rows of a memory. Past the end the last one repeats, since any other might hold NaN.
@@ -33,39 +41,60 @@ struct Eight {
       for (Index i = 0; i < width; i += 16) _mm_prefetch(row + column + i, _MM_HINT_T1);
   }
 
-  Floats dots(Index column, Index width, const float* query) const {
-    Floats sums[8] = {};
-    auto add = [&](Index unit, Index left) {
-      Floats x = load(query + unit, left);
-      for (int i = 0; i < 8; ++i) sums[i] = fmadd(x, load(rows[i] + column + unit, left), sums[i]);
-    };
-    for (Index unit = 0; unit + 8 <= width; unit += 8) add(unit, 8);
-    if (width % 8) add(width - width % 8, width % 8);
-    auto fold = [](Floats a, Floats b) { return _mm256_hadd_ps(a, b); };
-    Floats low = fold(fold(sums[0], sums[1]), fold(sums[2], sums[3]));
-    Floats high = fold(fold(sums[4], sums[5]), fold(sums[6], sums[7]));
-    return _mm256_permute2f128_ps(low, high, 0x20) + _mm256_permute2f128_ps(low, high, 0x31);
+  // `scores[query][:8] = queries[query] . rows * scale`, with each key read once for all queries.
+  template <int QUERIES>
+  void dots(Index column, Index width, Rows queries, Rows scores, float scale) const {
+    Floats pairs[QUERIES][4];
+    for (int pair = 0; pair < 4; ++pair) {
+      Floats even[QUERIES] = {}, odd[QUERIES] = {};
+      in_steps<8>(width, [&](Index unit, Index left) {
+        Floats first = load(rows[2 * pair] + column + unit, left);
+        Floats second = load(rows[2 * pair + 1] + column + unit, left);
+        for (int i = 0; i < QUERIES; ++i) {
+          Floats x = load(queries[i] + unit, left);
+          even[i] = fmadd(x, first, even[i]);
+          odd[i] = fmadd(x, second, odd[i]);
+        }
+      });
+      for (int i = 0; i < QUERIES; ++i) pairs[i][pair] = _mm256_hadd_ps(even[i], odd[i]);
+    }
+    for (int i = 0; i < QUERIES; ++i) {
+      Floats low = _mm256_hadd_ps(pairs[i][0], pairs[i][1]);
+      Floats high = _mm256_hadd_ps(pairs[i][2], pairs[i][3]);
+      store(scores[i],
+            _mm256_blend_ps(low + other_half(low), high + other_half(high), 0xf0) * scale);
+    }
   }
 
-  void mix(Index column, Index width, const float* weights, float* total) const {
-    Floats spread[8];
-    for (int i = 0; i < 8; ++i) spread[i] = all(weights[i]);
-    auto add = [&](Index unit, Index left) {
-      Floats sum = load(total + unit, left);
-      for (int i = 0; i < 8; ++i) sum = fmadd(spread[i], load(rows[i] + column + unit, left), sum);
-      store(total + unit, sum, left);
-    };
-    for (Index unit = 0; unit + 8 <= width; unit += 8) add(unit, 8);
-    if (width % 8) add(width - width % 8, width % 8);
+  // `totals[query] += weights[query][:8] @ rows`
+  template <int QUERIES>
+  void mix(Index column, Index width, Rows weights, Rows totals) const {
+    in_steps<16>(width, [&](Index unit, Index left) {
+      Floats low[QUERIES], high[QUERIES];
+      for (int i = 0; i < QUERIES; ++i)
+        low[i] = load(totals[i] + unit, left), high[i] = load(totals[i] + unit + 8, left - 8);
+#pragma GCC unroll 1
+      for (int row = 0; row < 8; ++row) {
+        const float* value = rows[row] + column + unit;
+        Floats first = load(value, left), second = load(value + 8, left - 8);
+        for (int i = 0; i < QUERIES; ++i) {
+          low[i] = fmadd(all(weights[i][row]), first, low[i]);
+          high[i] = fmadd(all(weights[i][row]), second, high[i]);
+        }
+      }
+      for (int i = 0; i < QUERIES; ++i)
+        store(totals[i] + unit, low[i], left), store(totals[i] + unit + 8, high[i], left - 8);
+    });
   }
 };
 
 Index in_place_bytes(Heads heads, Index queries, Index length) {
-  return queries * heads.count * round_up(length, 8) * sizeof(float);
+  return std::min(queries, MOST_QUERIES) * heads.count * round_up(length, 8) * sizeof(float);
 }
 
-void attend_in_place(Heads heads, Range own, Visible visible, Rows queries, Index count, Rows mixed,
-                     Rows report, char* scratch) {
+template <int QUERIES>
+[[gnu::flatten]] static void attend(Heads heads, Range own, Visible visible, Rows queries,
+                                    Rows mixed, Rows report, char* scratch) {
   Index length = visible.length, width = heads.width;
   float scale = heads.scale();
   Rows weights = {(float*)scratch, round_up(length, 8)};
@@ -75,16 +104,15 @@ void attend_in_place(Heads heads, Range own, Visible visible, Rows queries, Inde
       Eight rows(visible, position), next(visible, position + 8);
       for (Index head = own.first; head < own.end; ++head) {
         next.prefetch(offset + head * width, width);
-        for (Index query = 0; query < count; ++query)
-          use(rows, query, head * width, weights[query * heads.count + head] + position);
+        use(rows, head * width, Rows{weights[head] + position, heads.count * weights.stride});
       }
     }
   };
 
-  sweep(0, [&](const Eight& keys, Index query, Index column, float* scores) {
-    store(scores, keys.dots(column, width, queries[query] + column) * scale);
+  sweep(0, [&](const Eight& keys, Index column, Rows scores) {
+    keys.dots<QUERIES>(column, width, queries.from(0, column), scores, scale);
   });
-  for (Index query = 0; query < count; ++query)
+  for (Index query = 0; query < QUERIES; ++query)
     for (Index head = own.first; head < own.end; ++head) {
       Index row = query * heads.count + head;
       if (visible.distance_bias)
@@ -94,9 +122,19 @@ void attend_in_place(Heads heads, Range own, Visible visible, Rows queries, Inde
       if (report.data) std::copy_n(weights[row], length, report[row]);
       std::fill_n(mixed[query] + head * width, width, 0.f);
     }
-  sweep(heads.units(), [&](const Eight& values, Index query, Index column, float* shares) {
-    values.mix(heads.units() + column, width, shares, mixed[query] + column);
+  sweep(heads.units(), [&](const Eight& values, Index column, Rows shares) {
+    values.mix<QUERIES>(heads.units() + column, width, shares, mixed.from(0, column));
   });
+}
+
+void attend_in_place(Heads heads, Range own, Visible visible, Rows queries, Index count, Rows mixed,
+                     Rows report, char* scratch) {
+  constexpr decltype(&attend<1>) kernels[MOST_QUERIES] = {attend<1>, attend<2>, attend<3>,
+                                                          attend<4>, attend<5>, attend<6>};
+  for (Index first = 0; first < count; first += MOST_QUERIES)
+    kernels[std::min(MOST_QUERIES, count - first) - 1](heads, own, visible, queries.from(first),
+                                                       mixed.from(first),
+                                                       report.from(first * heads.count), scratch);
 }
 
 Index within_bytes(Heads heads, Index length) {

@@ -91,7 +91,7 @@ void quantise_row(const float* row, Index inputs, Int8Row& quantised) {
     for (Integers* total = totals; total < totals + 2 * count; total += 2, row += stride) {
       Integers low = {}, high = {};
       for (int four = 0; four < 4; ++four) {
-        Integers x = _mm256_broadcastd_epi32(_mm_loadu_si32(row + 4 * four));
+        Integers x = _mm256_set1_epi32(((const int32_t*)row)[four]);
         low = _mm256_add_epi16(low, _mm256_maddubs_epi16(x, group[2 * four]));
         high = _mm256_add_epi16(high, _mm256_maddubs_epi16(x, group[2 * four + 1]));
         asm("" : "+x"(low), "+x"(high));  // or the compiler reorders the sums, and spills weights

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import logging
+import sys
 from typing import Any
 
 import torch
@@ -35,7 +36,7 @@ def is_available() -> bool:
 @functools.cache
 def _loaded() -> ctypes.CDLL | None:
     # torch's own kernels of these kinds need AVX2, FMA and F16C too.
-    if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+    if sys.platform != "linux" or torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
         return None
     try:
         library = ctypes.CDLL(str(library_path()))

@@ -3,7 +3,7 @@
 #include "matrix.h"
 
 constexpr Index BLOCK_ROWS = 192;
-constexpr Index PREFETCH_BYTES = 4096;  // how far a lone tile looks ahead in its own panel
+constexpr Index PREFETCH_BYTES = 4096;      // how far a lone tile looks ahead in its own panel
 constexpr Index TILES_WORTH_WIDENING = 10;  // fewer convert fp16 weights as they read them
 
 static Floats load(const Half* from) { return _mm256_cvtph_ps(_mm_load_si128((__m128i*)from)); }
@@ -34,17 +34,19 @@ constexpr void (*FLOAT_TILES[])(Rows, Index, const Weight*, Prefetch, Tile) = {
 
 static void finish(const Matrix& matrix, Index panel, Tile sums, Rows outputs, Index rows,
                    bool adds) {
-  for (int half : {0, 1}) {
-    Index column = panel * PANEL + 8 * half, left = matrix.outputs - column;
-    Floats bias = matrix.bias ? load(matrix.bias + column, left) : all(0);
-    for (Index row = 0; row < rows; ++row) {
-      Floats x = sums[row][half] + bias;
+  Index column = panel * PANEL, left = matrix.outputs - column;
+  Floats bias[2] = {};
+  for (int half : {0, 1})
+    if (matrix.bias) bias[half] = load(matrix.bias + column + 8 * half, left - 8 * half);
+  for (Index row = 0; row < rows; ++row)
+    for (int half : {0, 1}) {
+      float* to = outputs[row] + column + 8 * half;
+      Floats x = sums[row][half] + bias[half];
       if (matrix.activation == RELU) x = larger(all(0), x);
       if (matrix.activation == GELU) x = gelu(x);
-      if (adds) x += load(outputs[row] + column, left);
-      store(outputs[row] + column, x, left);
+      if (adds) x += load(to, left - 8 * half);
+      store(to, x, left - 8 * half);
     }
-  }
 }
 
 static void multiply_block(const Matrix& matrix, Range panels, Rows inputs, Rows outputs,

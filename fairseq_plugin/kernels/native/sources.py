@@ -1,14 +1,19 @@
-"""Where the library's sources are, and what a build of them is called. The build hook runs this."""
+"""How the library is compiled, and what a build is called. The build hook runs this."""
 
 import hashlib
 from pathlib import Path
 
 FOLDER = Path(__file__).parent
+FLAGS = [
+    *("-std=c++17", "-O3", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-exceptions"),
+    *("-mavx2", "-mfma", "-mf16c", "-fno-strict-aliasing"),
+    "-ffp-contract=off",  # or a result could depend on which copy of a loop computed it
+]
 
 
 def library_path() -> Path:
     """Named after the sources' digest, so that a build of other sources is never found."""
-    digest = hashlib.sha256()
+    digest = hashlib.sha256(" ".join(FLAGS).encode())
     for source in sorted([*FOLDER.glob("*.cpp"), *FOLDER.glob("*.h")]):
         digest.update(source.read_bytes())
     return FOLDER / f"libnative-{digest.hexdigest()[:16]}.so"

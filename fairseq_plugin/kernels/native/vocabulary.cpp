@@ -31,7 +31,8 @@ EXPORT Status normalise(const float* logits, float* normalisers, float* maxima, 
   return run({threads, 16 * rows * blocks * BLOCK}, [&](const Team& team) {
     auto [first, end] = team.share(rows);
     for (Index row = first; row < end; ++row)
-      normalisers[row] = normalise_row(logits + row * blocks * BLOCK, blocks, maxima + row * blocks);
+      normalisers[row] =
+          normalise_row(logits + row * blocks * BLOCK, blocks, maxima + row * blocks);
   });
 }
 
