@@ -88,7 +88,7 @@ def run(command: Command, log: Path | None = None) -> Finished:
 
 
 def parse(output: str) -> Transcript:
-    transcript = Transcript({}, {}, {}, _decoding_seconds(output))
+    transcript = Transcript({}, {}, {}, decoding_seconds(output))
     for kind, number, rest in _SENTENCE_LINE.findall(output):
         if kind == "H":
             score, _, text = rest.partition("\t")
@@ -100,7 +100,7 @@ def parse(output: str) -> Transcript:
     return transcript
 
 
-def _decoding_seconds(output: str) -> float:
+def decoding_seconds(output: str) -> float:
     if line := _INTERACTIVE_LINE.search(output):
         return float(line[1])
     line = _SPEED_LINE.search(output)

@@ -7,7 +7,15 @@ from pathlib import Path
 from typing import ClassVar, NamedTuple
 
 from benchmarks import BUILD, phrases
-from benchmarks.command import Command, parse, run, script, user_dir_flags
+from benchmarks.command import (
+    Command,
+    Finished,
+    decoding_seconds,
+    parse,
+    run,
+    script,
+    user_dir_flags,
+)
 from benchmarks.models import model_of_shape, shared_file
 from benchmarks.quality import corpus_bleu
 from benchmarks.sample import spread
@@ -27,7 +35,7 @@ class Output(NamedTuple):
 class Trial:
     """A model and a sample of the test set. A command that several rows need runs once."""
 
-    _outputs: ClassVar[dict[Path, Output]] = {}
+    _finished: ClassVar[dict[Path, Finished]] = {}
 
     def __init__(self, args: argparse.Namespace, model: str, whole: bool = False) -> None:
         self.args, self.data = args, shared_file(args.shared, "multi30k/bin")
@@ -59,31 +67,36 @@ class Trial:
         """With fairseq-interactive, which sorts its whole buffer into batches by length."""
         flags += ("--input", self.write(f"{name}.txt", lines or self.sources))
         flags += ("--buffer-size", max(BATCH_SIZE, len(self.sources)))
-        return self._run("fairseq-interactive", name, list(flags))
+        finished = self._run("fairseq-interactive", name, *flags)
+        transcript = parse(finished.output)
+        lists = (transcript.hypotheses.get(n) for n in range(len(self.sources)))
+        texts = [nbest[0].text if nbest else "" for nbest in lists]
+        return Output(texts, transcript.decoding_seconds, finished.seconds)
 
     def decode_records(self, name: str, **keys: list[list[str]]) -> Output:
         records = [
             json.dumps({"text": text} | {key: values[n] for key, values in keys.items()})
             for n, text in enumerate(self.sources)
         ]
-        file = self.write(f"{name}.jsonl", records)
-        return self._run("fairseq-generate", name, ["--input-file", file])
+        given, written = self.write(f"{name}.jsonl", records), self.folder / f"{name}.out"
+        finished = self._run(
+            "fairseq-generate", name, "--input-file", given, "--output-file", written
+        )
+        texts = written.read_text(encoding="utf-8").splitlines()
+        return Output(texts, decoding_seconds(finished.output), finished.seconds)
 
     def bleu(self, output: Output) -> float:
         return corpus_bleu(*([*map(phrases.joined, x)] for x in (output.texts, self.references)))
 
-    def _run(self, program: str, name: str, flags: Command) -> Output:
+    def _run(self, program: str, name: str, *flags: str | int | Path) -> Finished:
         log = self.folder / f"{name}.log"
-        if log not in self._outputs:
+        if log not in self._finished:
             command: Command = [script(program), self.data, "--path", self.checkpoint]
             command += ["--batch-size", BATCH_SIZE, "--beam", self.args.beam, *flags]
             command += ["--cpu"] * (self.args.device == "cpu")
-            finished = run(command + ([] if name.startswith("stock") else user_dir_flags()), log)
-            transcript = parse(finished.output)
-            lists = (transcript.hypotheses.get(n) for n in range(len(self.sources)))
-            texts = [nbest[0].text if nbest else "" for nbest in lists]
-            self._outputs[log] = Output(texts, transcript.decoding_seconds, finished.seconds)
-        return self._outputs[log]
+            command += [] if name.startswith("stock") else user_dir_flags()
+            self._finished[log] = run(command, log)
+        return self._finished[log]
 
     def _read(self, name: str) -> list[str]:
         file = shared_file(self.args.shared, f"multi30k/{name}")
