@@ -13,7 +13,7 @@ from fairseq_plugin import kernels
 from fairseq_plugin.generators import assembly, cache, samples
 from fairseq_plugin.kernels import in_pytorch, native
 from fairseq_plugin.scorers.mixture import Mixture
-from fairseq_plugin.scorers.transformer import source_width
+from fairseq_plugin.scorers.source import source_width
 from fairseq_plugin.search.runners import GraphRunner
 from fairseq_plugin.search.state import Batch, Capacity, Goal, Window
 

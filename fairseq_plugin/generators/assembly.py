@@ -10,14 +10,13 @@ from fairseq_plugin import kernels
 from fairseq_plugin.generators import samples
 from fairseq_plugin.generators.cache import ModelCache
 from fairseq_plugin.generators.parts import Settings, build_search
-from fairseq_plugin.kernels import in_pytorch
+from fairseq_plugin.kernels import BLOCK, in_native, in_pytorch
 from fairseq_plugin.scorers.generic import GenericScorer
 from fairseq_plugin.scorers.mixture import Mixture
 from fairseq_plugin.scorers.shortlist import Shortlist
 from fairseq_plugin.scorers.transformer import TransformerScorer
 from fairseq_plugin.search.rules import Rule
 from fairseq_plugin.search.runners import EagerRunner, GraphRunner, Runner, bucket_size
-from fairseq_plugin.search.scores import BLOCK
 from fairseq_plugin.search.state import SPARE_POSITIONS, Batch, Capacity
 from fairseq_plugin.search.step import Outcome, Scorer, Search
 
@@ -124,7 +123,7 @@ def build_scorer(members: Sequence[Member], settings: Settings, capacity: Capaci
 
 def _runner(search: Search, settings: Settings, dtype: torch.dtype) -> Runner:
     # PyTorch's kernels would read the cache's whole capacity at every step of a graph.
-    has_triton = kernels.for_device(search.capacity.device, dtype) is not in_pytorch
+    has_triton = kernels.for_device(search.capacity.device, dtype) not in (in_pytorch, in_native)
     return GraphRunner(search) if settings.wants_graph and has_triton else EagerRunner(search)
 
 

@@ -21,12 +21,13 @@ from fairseq_plugin.generators.guide import guide_of
 from fairseq_plugin.generators.parts import Settings
 from fairseq_plugin.generators.registry import GeneratorRequest, register_generator
 from fairseq_plugin.generators.results import Results
+from fairseq_plugin.kernels.linear import Route
 from fairseq_plugin.notices import notice, warn
 from fairseq_plugin.options import GenerationOptions
 from fairseq_plugin.options.guided import GUIDED_NAMES
 from fairseq_plugin.scorers.admission import obstacle
 from fairseq_plugin.scorers.generic import shared_factor_dictionaries
-from fairseq_plugin.scorers.transformer import source_width
+from fairseq_plugin.scorers.source import source_width
 from fairseq_plugin.search.endings import Ranking
 from fairseq_plugin.search.rules import Rule
 from fairseq_plugin.search.state import Batch, Goal
@@ -220,11 +221,14 @@ class BeamGenerator(SequenceGenerator):
     def _fuses_lm(self) -> bool:
         return self.lm_model is not None and self.lm_weight != 0
 
-    def _members(self, prepare: Callable[[Any], cache.ModelCache]) -> list[assembly.Member]:
+    def _members(self, prepare: Callable[[Any, Route], cache.ModelCache]) -> list[assembly.Member]:
         named = self._named_models()
         is_fast = engines.choose_fast(named, self.options.engine, obstacle)
+        route: Route = "int8" if self.options.quantize == "int8" else "best"
+        if route == "int8" and not any(is_fast):
+            raise UsageError("--quantize int8 needs a model on the fast engine")
         return [
-            assembly.Member(model, prepare(model) if fast else None)
+            assembly.Member(model, prepare(model, route) if fast else None)
             for (_, model), fast in zip(named, is_fast, strict=True)
         ]
 

@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
+from fairseq_plugin.kernels.linear import Route
 from fairseq_plugin.scorers.admission import has_plain_encoder
 from fairseq_plugin.scorers.encoder import TransformerEncoder
 from fairseq_plugin.scorers.weights import DecoderWeights
@@ -15,9 +16,11 @@ from fairseq_plugin.search.state import Capacity
 
 
 class ModelCache:
-    def __init__(self, model: Any, fingerprint: object):
-        self.weights = DecoderWeights(model.decoder)
-        self.encoder = TransformerEncoder(model.encoder) if has_plain_encoder(model) else None
+    def __init__(self, model: Any, route: Route, fingerprint: object):
+        self.weights = DecoderWeights(model.decoder, route)
+        self.encoder = (
+            TransformerEncoder(model.encoder, route) if has_plain_encoder(model) else None
+        )
         self.fingerprint = fingerprint
         # A search is filed under its first model, and its buffers serve one thread at a time.
         self.lock = threading.Lock()
@@ -30,21 +33,21 @@ class ModelCache:
 _caches: WeakKeyDictionary[nn.Module, ModelCache] = WeakKeyDictionary()
 
 
-def cache_of(model: Any) -> ModelCache:
+def cache_of(model: Any, route: Route = "best") -> ModelCache:
     """The model's cache, made anew if its weights have changed or moved."""
-    fingerprint = _fingerprint(_fast_parts(model))
+    fingerprint = route, _fingerprint(_fast_parts(model))
     cache = _caches.get(model)
     if cache is None or cache.fingerprint != fingerprint:
-        cache = _caches[model] = ModelCache(model, fingerprint)
+        cache = _caches[model] = ModelCache(model, route, fingerprint)
         can_train = not getattr(model, "_is_generation_fast", False)
         if can_train and _forget_when_training not in model._forward_pre_hooks.values():
             model.register_forward_pre_hook(_forget_when_training)
     return cache
 
 
-def take_weights(model: Any) -> ModelCache:
+def take_weights(model: Any, route: Route = "best") -> ModelCache:
     """Arrange the weights and free the originals. fairseq cannot run the model after this."""
-    cache = ModelCache(model, fingerprint=None)
+    cache = ModelCache(model, route, fingerprint=None)
     parts = _fast_parts(model)
     others = nn.ModuleList(child for child in model.children() if child not in parts)
     still_used = {id(parameter) for parameter in others.parameters()}

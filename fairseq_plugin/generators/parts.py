@@ -7,6 +7,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from fairseq_plugin import kernels
+from fairseq_plugin.kernels import in_pytorch
 from fairseq_plugin.search import endings, rules
 from fairseq_plugin.search.avoided import AvoidListed, AvoidOwn
 from fairseq_plugin.search.phrase_index import PhraseIndex
@@ -71,7 +73,7 @@ def build_search(
     selector = plain = _selector(settings, capacity)
     if capacity.required_width:
         ordered, slack = settings.phrases_are_ordered, int(not settings.forces_end)
-        phrases = RequirePhrases(capacity, continues, settings.pad, settings.eos, ordered, slack)
+        phrases = RequirePhrases(capacity, continues, settings.eos, ordered, slack)
         chosen.append(phrases)
         if not settings.sampling:  # samples are independent, so there is no beam to share out
             selector = DynamicAllocation(phrases, plain)
@@ -108,12 +110,14 @@ def _rules(settings: Settings, capacity: Capacity, continues: Tensor) -> Iterato
 
 
 def _selector(settings: Settings, capacity: Capacity) -> TopK:
+    on_cpu = capacity.device.type == "cpu"  # Triton has no top-k of its own
+    chosen = kernels.for_device(capacity.device, torch.float32) if on_cpu else in_pytorch
     if settings.sampling:
-        return Sampler(capacity, *settings.sampling)
+        return Sampler(capacity, chosen, *settings.sampling)
     if settings.rewards and settings.rewards_after_offers:
         rewards = _by_token(settings, settings.rewards, capacity).nan_to_num(neginf=0)
-        return RewardedTopK(settings.beam_size, rewards)
-    return TopK(settings.beam_size * (2 if settings.style == "fairseq" else 1))
+        return RewardedTopK(settings.beam_size, chosen, rewards)
+    return TopK(settings.beam_size * (2 if settings.style == "fairseq" else 1), chosen)
 
 
 def _ending(settings: Settings, capacity: Capacity) -> endings.Ending:

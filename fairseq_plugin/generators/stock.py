@@ -19,7 +19,7 @@ from fairseq_plugin.search.rules import repeating_tokens
 @register_generator("stock")
 def build_stock(request: GeneratorRequest) -> Any:
     ours = request.options.changed(
-        "engine", "ensemble_mode", "ensemble_weights", "length_beam", *GUIDED_NAMES
+        "engine", "quantize", "ensemble_mode", "ensemble_weights", "length_beam", *GUIDED_NAMES
     )
     if ours:
         raise UnsupportedError(f"fairseq's own generator has no {ours[0]}")

@@ -26,6 +26,7 @@ SEARCH = (
     "min_len",
     "no_repeat_ngram_size",
     "prefix_size",
+    "quantize",
     "sampling",
     "temperature",
     "unkpen",

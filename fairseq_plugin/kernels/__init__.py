@@ -1,4 +1,4 @@
-"""The step's operations, each in PyTorch and in Triton behind one signature."""
+"""The step's operations, in PyTorch, in Triton and in C++, behind one signature."""
 
 import functools
 import logging
@@ -8,6 +8,9 @@ import torch
 from torch import Tensor
 
 logger = logging.getLogger(__name__)
+
+# Logits come in whole blocks, filled up with -inf, so that top-k can look at block maxima first.
+BLOCK = 128
 
 
 class Norm(NamedTuple):
@@ -39,12 +42,20 @@ class Kernels(Protocol):
         It may shift the logits in place. It is NaN for a row with a NaN or an overflow.
         """
 
+    def top_k(self, logits: Tensor, offsets: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """The best `[B, count]` sums of a `[B, K, V]` logit and its row's offset, best first.
+
+        With them come their entries in the flattened `[K, V]`. NaN counts as -inf.
+        """
+
 
 @functools.cache
 def for_device(device: torch.device, dtype: torch.dtype) -> Kernels:
-    """Triton's kernels on a GPU where they run and agree with PyTorch's, or else PyTorch's."""
-    from fairseq_plugin.kernels import in_pytorch
+    """Triton's where they agree with PyTorch's, the native ones where they load, or PyTorch's."""
+    from fairseq_plugin.kernels import in_native, in_pytorch, native
 
+    if device.type == "cpu" and native.is_available():
+        return in_native
     triton = _tried_triton(device, dtype) if device.type == "cuda" else None
     return triton or in_pytorch
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fairseq_plugin.kernels import Norm
+from fairseq_plugin.kernels import BLOCK, Norm
 
 # torch says once that its sparse layout is in beta. Spend that here, not in the user's log.
 with warnings.catch_warnings():
@@ -129,3 +129,19 @@ def normalise(logits: Tensor) -> Tensor:
     # Twice as fast as logsumexp, which allocates. One NaN fills its row, and clamp keeps it.
     torch.log_softmax(logits, 1, out=logits)
     return logits[:, 0].clamp(0, 0)
+
+
+def top_k(logits: Tensor, offsets: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The best n lie in the n blocks with the largest maxima."""
+    blocks = logits.unflatten(2, (-1, BLOCK))
+    maxima = without_nan(blocks.amax(3) + offsets.unsqueeze(2)).flatten(1)
+    best_blocks = maxima.topk(min(count, maxima.size(1)), sorted=False).indices
+    # [B, n, BLOCK] -> [B, n * BLOCK]
+    chosen = blocks.flatten(1, 2).gather(1, best_blocks.unsqueeze(2).expand(-1, -1, BLOCK))
+    sums = (chosen + offsets.gather(1, best_blocks // blocks.size(2)).unsqueeze(2)).flatten(1)
+    best, places = without_nan(sums).topk(min(count, sums.size(1)))
+    return best, (places % BLOCK).add_(best_blocks.gather(1, places // BLOCK), alpha=BLOCK)
+
+
+def without_nan(sums: Tensor) -> Tensor:
+    return sums.nan_to_num_(nan=-torch.inf, neginf=-torch.inf)

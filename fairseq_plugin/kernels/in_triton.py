@@ -7,10 +7,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fairseq_plugin.kernels import Norm
+from fairseq_plugin.kernels import Norm, in_pytorch
 
 POSITIONS_PER_PASS = 32
 LOGITS_PER_PASS = 4096
+
+top_k = in_pytorch.top_k
 
 
 class Plan(NamedTuple):

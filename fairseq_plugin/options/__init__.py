@@ -24,6 +24,7 @@ class GenerationOptions(SpeechOptions, JobOptions, GuidedOptions, GenerationConf
         },
     )
     engine: str = choice("what computes the models' steps", "auto", "fast", "generic")
+    quantize: str = choice("narrower weights for the fast engine, on a CPU", "none", "int8")
     ensemble_mode: str = choice("what an ensemble averages", "probs", "logprobs")
     ensemble_weights: Any = field(
         default=None,

@@ -41,7 +41,12 @@ class TransformerEncoder:
         embedded = self.embedding.table[tokens] if given is None else given.to(self.positions)
         positions = self._positions((is_real.cumsum(1) - 1).flatten()[real], tokens.size(1))
         hidden = self.embedding(embedded.flatten(0, 1)[real], positions)
-        hidden = self.layers(hidden, kernels.for_device(hidden.device, hidden.dtype), attend)
+        if self.layers.stack:
+            hidden = self.layers.stack.encode(
+                hidden, functional.pad(is_real.sum(1).cumsum(0), (1, 0))
+            )
+        else:
+            hidden = self.layers(hidden, kernels.for_device(hidden.device, hidden.dtype), attend)
         return {"encoder_out": [padded(hidden).transpose(0, 1)], "encoder_padding_mask": [~is_real]}
 
     def _positions(self, places: Tensor, width: int) -> Tensor:

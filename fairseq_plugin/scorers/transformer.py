@@ -1,15 +1,13 @@
 """The fast engine: our own transformer decoder step, on a checkpoint's weights."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from fairseq_plugin.kernels import Kernels, in_pytorch
 from fairseq_plugin.kernels.linear import Linear
 from fairseq_plugin.scorers.shortlist import Shortlist
-from fairseq_plugin.scorers.weights import DecoderWeights, SelfAttention, SourceAttention
+from fairseq_plugin.scorers.source import SourceMemory
+from fairseq_plugin.scorers.weights import DecoderWeights, SelfAttention
 from fairseq_plugin.search.scores import Scores
 from fairseq_plugin.search.state import Batch, Beam, Capacity, Window
 from fairseq_plugin.search.trellis import Trellis
@@ -27,31 +25,24 @@ class TransformerScorer:
         shortlist: Shortlist | None,
     ):
         self.weights = weights
-        self.member = member
         self.kernels = kernels
         self.temperature = temperature
         self.positions = weights.embedding.positions(capacity.positions)
         self.distance_bias = None
         if weights.relative_bias is not None:
             self.distance_bias = weights.relative_bias.by_distance(capacity.positions).float()
+        # Keys and values, by block. A CPU commits their pages only as steps reach them.
+        self.past = {
+            index: self.positions.new_empty(capacity.cells, 2 * weights.embedding.width)
+            for index in weights.layers.indices(SelfAttention)
+        }
+        self.source = SourceMemory(weights, member, capacity)
+        self.reporting_block = max(self.source.blocks, default=None) if wants_attention else None
         self.shortlist = shortlist
         self.projection = self._rows(shortlist) if shortlist else weights.vocabulary_projection
-
-        # Keys and values, by block. A CPU commits their pages only as steps reach them.
-        def memories(kind: type, rows: int) -> dict[int, Tensor]:
-            table, width = weights.embedding.table, weights.embedding.width
-            return {i: table.new_empty(rows, 2 * width) for i in weights.layers.indices(kind)}
-
-        self.past = memories(SelfAttention, capacity.cells)
-        self.source = memories(SourceAttention, capacity.slots * capacity.source_width)
-        self.reporting_block = max(self.source, default=None) if wants_attention else None
-        # [slots, S]: a sentence's real positions come first. For each, its row in the source
-        # memories and its column in the padded batch.
-        self.source_rows = torch.zeros(
-            capacity.slots, capacity.source_width, dtype=torch.long, device=capacity.device
-        )
-        self.source_columns = torch.zeros_like(self.source_rows)
-        self.source_lengths = self.source_rows.new_zeros(capacity.slots)
+        if self.projection.native:  # a new tensor of this size would cost its page faults each step
+            shape = (capacity.cells_per_position, self.projection.native.outputs)
+            self.logits = self.positions.new_empty(shape)
 
     def load(self, batch: Batch) -> None:
         if self.shortlist:
@@ -62,41 +53,49 @@ class TransformerScorer:
             else:  # in place, for a graph
                 self.projection.weight.copy_(rows.weight)
                 self.projection.bias.copy_(rows.bias)
-        if self.source:
-            self._load_source(batch)
-
-    def _rows(self, shortlist: Shortlist) -> Linear:
-        weights, tokens = self.weights, shortlist.tokens
-        return Linear(
-            weights.output_weight[tokens], weights.output_bias[tokens], None, weights.route
-        )
-
-    def _load_source(self, batch: Batch) -> None:
-        states, is_padding = _states_and_padding(batch.encodings[self.member], batch)
-        sentences, width = is_padding.shape
-        columns = is_padding.byte().argsort(dim=1, stable=True)
-        states = states.gather(1, columns.unsqueeze(2).expand_as(states)).flatten(0, 1)
-        for index, (block, _) in enumerate(self.weights.layers.blocks):
-            if isinstance(block, SourceAttention):
-                self.source[index][: len(states)] = block.key_value(states)
-        rows = torch.arange(len(states), device=states.device)
-        self.source_rows[:sentences, :width] = rows.view(sentences, width)
-        self.source_columns[:sentences, :width] = columns
-        self.source_lengths[:sentences] = width - is_padding.sum(1)
+        if self.source.blocks:
+            self.source.load(batch)
 
     def score(self, beam: Beam, trellis: Trellis, window: Window) -> Scores:
-        weights, kernels = self.weights, self.kernels
-        width, heads = weights.embedding.width, weights.layers.heads
-        cells = beam.cells.reshape(-1)
+        weights, shape = self.weights, beam.cells.shape
+        embedded = weights.embedding.table.index_select(0, beam.tokens.reshape(-1))
+        if weights.factor_tables:
+            factors = trellis.input_factors(beam.cells.reshape(-1)).unbind(1)
+            for table, symbols in zip(weights.factor_tables, factors, strict=True):
+                embedded += table[symbols]
+        hidden = weights.embedding(embedded, self.positions[beam.steps])
+        run_layers = self._native_layers if weights.layers.stack else self._layers
+        hidden, attention = run_layers(hidden, beam, window)
+        if attention is not None:
+            attention = self.source.by_column(attention, beam, window)
+        if weights.project_out:
+            hidden = weights.project_out(hidden)
+
+        native = self.projection.native
+        logits = native(hidden, self.logits[: len(hidden)]) if native else self.projection(hidden)
+        if self.temperature != 1:
+            logits.div_(self.temperature)
+        if self.shortlist:
+            logits, normaliser = self.shortlist.spread(logits, beam, self.kernels)
+        else:
+            normaliser = self.kernels.normalise(logits)
+        # [B * K, ...] -> [B, K, ...]
+        factor_logits = (each(hidden).view(*shape, -1) for each in weights.factor_projections)
+        factor_scores = [each.log_softmax(2, dtype=torch.float32) for each in factor_logits]
+        return Scores(logits.view(*shape, -1), normaliser.view(shape), attention, factor_scores)
+
+    def _layers(self, hidden: Tensor, beam: Beam, window: Window) -> tuple[Tensor, Tensor | None]:
+        """The last states, and if wanted the last layer's attention, averaged over heads."""
+        kernels, layers, source = self.kernels, self.weights.layers, self.source.blocks
+        width, cells = hidden.size(1), beam.cells.reshape(-1)
         lineage = beam.lineage[:, :, : window.last_step + 1]
         past_plan = kernels.plan_attention(
-            lineage, beam.steps + 1, heads, self.past[0], self.distance_bias
+            lineage, beam.steps + 1, layers.heads, self.past[0], self.distance_bias
         )
-        if self.source:
-            rows = self.source_rows[:, : window.source_width][beam.slots]
-            rows = rows.unsqueeze(1).expand(*beam.cells.shape, -1)
-            lengths = self.source_lengths[beam.slots]
-            source_plan = kernels.plan_attention(rows, lengths, heads, self.source[1])
+        if source:
+            rows, lengths = self.source.rows_of(beam, window), self.source.lengths[beam.slots]
+            shared_rows = rows.unsqueeze(1).expand(*beam.cells.shape, -1)
+            source_plan = kernels.plan_attention(shared_rows, lengths, layers.heads, source[1])
         attention = None
 
         def attend(block: int, projected: Tensor) -> Tensor:
@@ -105,61 +104,33 @@ class TransformerScorer:
                 self.past[block].index_copy_(0, cells, projected[:, width:])
                 return kernels.attend(projected[:, :width], self.past[block], past_plan)
             if block == self.reporting_block:
-                attention = self._attention(projected, beam, window)
-            return kernels.attend(projected, self.source[block], source_plan)
+                memory = source[block]
+                attention = in_pytorch.mean_attention(
+                    projected, memory, rows, lengths, layers.heads
+                )
+            return kernels.attend(projected, source[block], source_plan)
 
-        embedded = weights.embedding.table.index_select(0, beam.tokens.reshape(-1))
-        if weights.factor_tables:
-            factors = trellis.input_factors(cells).unbind(1)
-            for table, symbols in zip(weights.factor_tables, factors, strict=True):
-                embedded += table[symbols]
-        hidden = weights.embedding(embedded, self.positions[beam.steps])
-        hidden = weights.layers(hidden, kernels, attend)
-        if weights.project_out:
-            hidden = weights.project_out(hidden)
-        logits = self.projection(hidden)
-        if self.temperature != 1:
-            logits.div_(self.temperature)
-        if self.shortlist:
-            logits, normaliser = self.shortlist.spread(logits, beam, kernels)
-        else:
-            normaliser = kernels.normalise(logits)
-        # [B * K, ...] -> [B, K, ...]
-        shape = beam.cells.shape
-        factor_logits = (each(hidden).view(*shape, -1) for each in weights.factor_projections)
-        factor_scores = [each.log_softmax(2, dtype=torch.float32) for each in factor_logits]
-        return Scores(logits.view(*shape, -1), normaliser.view(shape), attention, factor_scores)
+        return layers(hidden, kernels, attend), attention
 
-    def _attention(self, queries: Tensor, beam: Beam, window: Window) -> Tensor:
-        """The last layer's attention, averaged over heads, in the padded batch's columns."""
-        rows, columns = (
-            table[:, : window.source_width][beam.slots]
-            for table in (self.source_rows, self.source_columns)
+    def _native_layers(
+        self, hidden: Tensor, beam: Beam, window: Window
+    ) -> tuple[Tensor, Tensor | None]:
+        assert self.weights.layers.stack is not None
+        return self.weights.layers.stack.decode(
+            hidden,
+            self.past,
+            beam.cells,
+            beam.lineage[:, :, : window.last_step + 1],
+            beam.steps,
+            self.source.blocks,
+            self.source.starts[beam.slots],
+            self.source.lengths[beam.slots],
+            self.distance_bias,
+            wants_attention=self.reporting_block is not None,
         )
-        by_position = in_pytorch.mean_attention(
-            queries,
-            self.source[max(self.source)],
-            rows,
-            self.source_lengths[beam.slots],
-            self.weights.layers.heads,
-        )
-        columns = columns.unsqueeze(1).expand_as(by_position)
-        # Added, since the columns past the batch's width are stale. Their weights are zero.
-        return torch.zeros_like(by_position).scatter_add_(2, columns, by_position)
 
-
-def source_width(encoding: Any) -> int:
-    return 0 if encoding is None else encoding["encoder_out"][0].size(0)
-
-
-def _states_and_padding(encoding: Any, batch: Batch) -> tuple[Tensor, Tensor]:
-    """`[B, S, D]` and `[B, S]`."""
-    states = encoding["encoder_out"][0].transpose(0, 1)
-    masks = encoding["encoder_padding_mask"]
-    is_padding = masks[0] if masks and masks[0] is not None else states.new_zeros(states.shape[:2])
-    part = slice(batch.first, batch.first + len(batch))
-    extra = batch.source_width - states.size(1)  # another member's encoder may give more
-    return (
-        functional.pad(states[part], (0, 0, 0, extra)),
-        functional.pad(is_padding[part].bool(), (0, extra), value=True),
-    )
+    def _rows(self, shortlist: Shortlist) -> Linear:
+        """The output layer of the shortlisted tokens alone."""
+        weights, tokens = self.weights, shortlist.tokens
+        weight, bias = weights.output_weight[tokens], weights.output_bias[tokens]
+        return Linear(weight, bias, None, weights.route)

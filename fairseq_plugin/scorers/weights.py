@@ -12,7 +12,7 @@ from fairseq.modules import SinusoidalPositionalEmbedding, gelu
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fairseq_plugin.kernels import Kernels, Norm, in_pytorch
+from fairseq_plugin.kernels import Kernels, Norm, in_pytorch, native
 from fairseq_plugin.kernels.linear import Activation, Linear, Route
 from fairseq_plugin.models.embeddings import AdaptiveEmbedding, LearnedPositions
 from fairseq_plugin.search.scores import padded_size
@@ -91,6 +91,9 @@ class Layers:
         if self.is_pre_norm:
             norms = (*norms[1:], _norm(module.layer_norm))
         self.blocks: list[tuple[Block, Norm | None]] = list(zip(blocks, norms, strict=True))
+        self.stack = None  # all of them in one native call
+        if native.Stack.can_serve(self.blocks, self.heads):
+            self.stack = native.Stack(self.blocks, self.first_norm, self.is_pre_norm, self.heads)
 
     def indices(self, kind: type) -> list[int]:
         return [index for index, (block, _) in enumerate(self.blocks) if isinstance(block, kind)]

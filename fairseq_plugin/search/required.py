@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fairseq_plugin.search.rules import Rule
 from fairseq_plugin.search.scores import Scores
-from fairseq_plugin.search.selectors import TopK, best_of_rows
+from fairseq_plugin.search.selectors import NO_TOKEN, TopK
 from fairseq_plugin.search.state import (
     Batch,
     Beam,
@@ -39,11 +39,9 @@ class RequirePhrases(Rule):
     stay reached. A hypothesis that is running out of steps has its phrases forced.
     """
 
-    def __init__(
-        self, capacity: Capacity, continues: Tensor, pad: int, eos: int, ordered: bool, slack: int
-    ):
+    def __init__(self, capacity: Capacity, continues: Tensor, eos: int, ordered: bool, slack: int):
         self.continues = continues  # [V] whether the next token is part of the same word
-        self.pad, self.eos = pad, eos
+        self.eos = eos
         self.ordered = ordered
         self.slack = slack  # 1 if the last step is not kept for EOS
         self.width = capacity.required_width + 1
@@ -63,7 +61,7 @@ class RequirePhrases(Rule):
         self.states.table[:, :, : self.width] = self.table[:, None, :, 1] == 0
 
     def _columns(self, phrases: Sequence[Phrase]) -> list[tuple[int, ...]]:
-        spare = (self.pad, 0, 0, 0, 0)
+        spare = (NO_TOKEN, 0, 0, 0, 0)
         columns: list[tuple[int, ...]] = [spare]
         ends: dict[Phrase, int] = {}  # a phrase that is given twice must come twice
         for phrase in phrases:
@@ -91,7 +89,7 @@ class RequirePhrases(Rule):
             deepest = (wanted * columns.depths).argmax(2)
             rows = is_late & is_unmet
             rows = rows if scores.forced is None else rows & ~scores.forced.rows
-            scores.force(columns.tokens.squeeze(1).gather(1, deepest), rows)
+            scores.force(columns.tokens.squeeze(1).gather(1, deepest).clamp_(min=0), rows)
 
     def columns(self, beam: Beam) -> Columns:
         return Columns(*self.table[beam.slots].unsqueeze(1).unbind(3))
@@ -105,9 +103,9 @@ class RequirePhrases(Rule):
         return reached, reached.gather(2, columns.last.expand_as(reached))
 
     def wanted_tokens(self, columns: Columns, beam: Beam) -> Tensor:
-        """`[B, K, C]` that advance a row of the beam, and pad for none."""
+        """`[B, K, C]` that advance a row of the beam."""
         wanted = self.states.table[:, : beam.tokens.size(1), self.width :][beam.slots]
-        return torch.where(wanted, columns.tokens, self.pad)
+        return torch.where(wanted, columns.tokens, NO_TOKEN)
 
 
 class DynamicAllocation:
@@ -123,7 +121,7 @@ class DynamicAllocation:
     def select(self, scores: Scores, beam: Beam) -> Candidates:
         columns = self.phrases.columns(beam)
         tokens = self.phrases.wanted_tokens(columns, beam)
-        tokens[:, :, :1] = best_of_rows(scores, 1)[1]  # the first column is always spare
+        tokens[:, :, :1] = self.plain.best_of_rows(scores, 1)  # the first column is always spare
         both = zip(
             self.plain.select(scores, beam), self.plain.offer(scores, beam, tokens), strict=True
         )

@@ -3,8 +3,10 @@
 import torch
 from torch import Tensor
 
-from fairseq_plugin.search.scores import BLOCK, Scores
-from fairseq_plugin.search.selectors import TopK, best_of_rows
+from fairseq_plugin.kernels import BLOCK, Kernels
+from fairseq_plugin.kernels.in_pytorch import without_nan
+from fairseq_plugin.search.scores import Scores
+from fairseq_plugin.search.selectors import NO_TOKEN, TopK
 from fairseq_plugin.search.state import Batch, Beam, Candidates, Capacity, fill
 
 # SplitMix64's constants (Steele, Lea and Flood, 2014), as signed integers.
@@ -19,7 +21,8 @@ class Sampler(TopK):
     on the rounding of thousands of other probabilities, which varies with the batch.
     """
 
-    def __init__(self, capacity: Capacity, top_k: int, top_p: float):
+    def __init__(self, capacity: Capacity, kernels: Kernels, top_k: int, top_p: float):
+        super().__init__(capacity.beam_size, kernels)
         self.top_k = top_k
         self.top_p = top_p
         self.rows = torch.arange(capacity.beam_size, device=capacity.device)
@@ -41,13 +44,14 @@ class Sampler(TopK):
             logits = torch.where(forced.rows[own], forced.logits[own], logits)
             tokens = torch.where(forced.rows[own], forced.tokens[own], tokens)
         sums = logits + (beam.scores - scores.normaliser)[own]
-        return Candidates(sums.nan_to_num_(nan=-torch.inf, neginf=-torch.inf), tokens, parents)
+        return Candidates(without_nan(sums), tokens, parents)
 
     def _weights(self, scores: Scores) -> Tensor:
         """`[B, K, V]` probabilities, zero outside the top k and the top p."""
         weights = scores.logits.softmax(2, dtype=torch.float32)
         if self.top_k > 0:
-            best = weights.gather(2, best_of_rows(scores, self.top_k)[1])
+            tokens = self.best_of_rows(scores, self.top_k)
+            best = weights.gather(2, tokens.clamp(min=0)).masked_fill_(tokens == NO_TOKEN, 0)
         elif self.top_p > 0:
             best = weights.sort(2, descending=True).values
         else:

@@ -7,8 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-# Logits come in whole blocks, filled up with -inf, so that top-k can look at block maxima first.
-BLOCK = 128
+from fairseq_plugin.kernels import BLOCK
 
 
 def padded_size(vocabulary: int) -> int:
@@ -30,7 +29,6 @@ class Scores:
     attention: Tensor | None = None  # [B, K, S] fp32
     factors: Sequence[Tensor] = ()  # each [B, K, its own V]; the largest is chosen
     forced: Forced | None = None
-    _block_maxima: Tensor | None = None
 
     def force(self, tokens: Tensor, rows: Tensor, *, free: bool = False) -> None:
         """Leave only these tokens to these rows, in spite of any later ban.
@@ -48,14 +46,3 @@ class Scores:
             logits = torch.where(rows, logits, self.forced.logits)
             rows = rows | self.forced.rows
         self.forced = Forced(rows, tokens, logits)
-
-    @property
-    def blocks(self) -> Tensor:
-        """`[B, K, V / BLOCK, BLOCK]`."""
-        return self.logits.unflatten(2, (-1, BLOCK))
-
-    def block_maxima(self) -> Tensor:
-        """For selectors: later edits are not seen."""
-        if self._block_maxima is None:
-            self._block_maxima = self.blocks.amax(3)
-        return self._block_maxima
