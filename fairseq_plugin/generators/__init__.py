@@ -1,6 +1,6 @@
 """Generators: what `--generator` chooses among. Each keeps fairseq's `generate` call."""
 
 # Importing registers them, and so before anyone else's.
-from fairseq_plugin.generators import beam, ctc, greedy, refine, registry, stock
+from fairseq_plugin.generators import beam, ctc, greedy, logprobs, refine, registry, stock
 
-__all__ = ["beam", "ctc", "greedy", "refine", "registry", "stock"]
+__all__ = ["beam", "ctc", "greedy", "logprobs", "refine", "registry", "stock"]

@@ -29,7 +29,8 @@ class BestPathGenerator:
     beam_size = 1
 
     def __init__(self, request: GeneratorRequest):
-        self.scorer = FrameScorer(request, request.options.generator)
+        self.scorer = FrameScorer(request, also_heeded=["print_alignment"])
+        self.aligns = request.options.print_alignment == "hard"
         dictionary = request.task.target_dictionary
         self.eos = dictionary.eos()
         # As fairseq's CTC criterion has it.
@@ -52,11 +53,11 @@ class BestPathGenerator:
         """The score is the mean over frames, and a token's is that of its first frame."""
         is_new = path.diff(prepend=path.new_tensor([self.blank])).ne(0)
         frames = (is_new & path.ne(self.blank)).nonzero()[:, 0]
+        pairs = [(frame, position) for position, frame in enumerate(frames.tolist())]
         return {
             "tokens": path[frames],
             "score": best.mean(),
             "positional_scores": best[frames],
-            "frames": frames,
             "attention": None,
-            "alignment": None,
+            "alignment": pairs if self.aligns else None,
         }

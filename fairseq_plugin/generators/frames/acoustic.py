@@ -1,7 +1,7 @@
 """Which models have frame scores, what they listen to, and their own `forward`."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +10,8 @@ from fairseq.models.wav2vec import ConvFeatureExtractionModel, Wav2VecCtc
 from torch import Tensor, nn
 
 from fairseq_plugin.errors import UsageError
+
+Forward = Callable[[Sequence[Tensor]], list[Tensor]]
 
 PROBE = 240  # input frames: a multiple of every usual subsampling factor
 
@@ -61,14 +63,13 @@ def waveform_geometry(model: Any) -> Geometry | None:
     return None
 
 
-def geometry(model: Any, example: Tensor) -> Geometry:
+def geometry(model: Any, run: Forward, example: Tensor) -> Geometry:
     """Any other model is measured, on two inputs like `example`."""
     if known := waveform_geometry(model):
         return known
     size = PROBE * (160 if example.dim() == 1 else 1)
     short, long = (
-        len(forward(model, [example.new_zeros(length, *example.shape[1:])])[0])
-        for length in (size, 2 * size)
+        len(run([example.new_zeros(length, *example.shape[1:])])[0]) for length in (size, 2 * size)
     )
     if long <= short or size % (long - short):
         raise UsageError("chunks and --label-delay need a model with a steady frame rate")

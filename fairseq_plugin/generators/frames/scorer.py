@@ -3,15 +3,16 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from fairseq_plugin.errors import UnsupportedError, UsageError
-from fairseq_plugin.generators import samples
-from fairseq_plugin.generators.frames import acoustic, chunks
+from fairseq_plugin.generators import engines, samples
+from fairseq_plugin.generators.frames import acoustic, chunks, packed
 from fairseq_plugin.generators.registry import GeneratorRequest
 from fairseq_plugin.notices import warn
 from fairseq_plugin.options.speech import SpeechOptions
@@ -31,32 +32,39 @@ HEEDED = (
 # Chunks of a long recording go through the model in groups of about this many output frames.
 FRAMES_AT_ONCE = {"cpu": 1500, "cuda": 12000}
 
-Forward = Callable[[Sequence[Tensor]], list[Tensor]]
-
 
 class FrameScorer:
-    def __init__(self, request: GeneratorRequest, name: str):
+    def __init__(self, request: GeneratorRequest, also_heeded: Sequence[str] = ()):
         for model in request.models:
             if reason := acoustic.obstacle(model):
-                raise UnsupportedError(f"--generator {name}: {reason}")
+                raise UnsupportedError(f"--generator {request.options.generator}: {reason}")
         if len(set(map(acoustic.takes_waveform, request.models))) > 1:
             raise UsageError("models of waveforms and models of features cannot form an ensemble")
         self.options = options = request.options
-        unheeded = [each.name for each in dataclasses.fields(options) if each.name not in HEEDED]
-        if unused := options.changed(*(each for each in unheeded if each != "_name")):
+        heeded = ("_name", *HEEDED, *also_heeded)
+        names = (each.name for each in dataclasses.fields(options))
+        if unused := options.changed(*(name for name in names if name not in heeded)):
             warn(f"{', '.join(unused)}: no effect on frame scores")
         weights = options.member_weights(len(request.models))
-        self.models = [each for each, share in zip(request.models, weights, strict=True) if share]
+        named = engines.counted(request.models, weights)
+        self.models = [model for _, model in named]
         self.weights = [share for share in weights if share]
-        dictionary = request.task.target_dictionary
-        self.outputs = None if dictionary is None else len(dictionary)
-        self.forwards: list[Forward] = [
-            functools.partial(acoustic.forward, model) for model in self.models
-        ]
-        self.geometries: dict[int, acoustic.Geometry] = {}
-        if options.retain_dropout:
-            for model in self.models:
+        self.outputs = len(request.task.target_dictionary)
+        for model in self.models:
+            model.eval()
+            if options.retain_dropout:
                 acoustic.retain_dropout(model, options.retain_dropout_modules)
+        self.is_fast = engines.choose_fast(named, options.engine, packed.obstacle)
+        self.owned: dict[int, packed.PackedEncoder] = {}
+        self.geometries: dict[int, acoustic.Geometry] = {}
+        self.normalising: list[Any] = []  # the models whose waveforms are not normalised yet
+
+    def own_models(self) -> None:
+        """For a caller that will neither change nor run the models: arranges the weights once."""
+        for index, model in enumerate(self.models):
+            if self.is_fast[index]:
+                self.owned[index] = packed.PackedEncoder(model)
+                self.owned[index].free_originals()
 
     @torch.no_grad()
     def __call__(self, sample: dict[str, Any]) -> list[Tensor]:
@@ -68,12 +76,17 @@ class FrameScorer:
         return [self._mixed(scores) for scores in zip(*members, strict=True)]
 
     def _member(self, index: int, inputs: list[Tensor]) -> list[Tensor]:
-        model, forward = self.models[index], self.forwards[index]
+        model = self.models[index]
+        forward: acoustic.Forward = functools.partial(acoustic.forward, model)
+        if self.is_fast[index]:
+            forward = self.owned.get(index) or packed.PackedEncoder(model)
+        if model in self.normalising:
+            inputs = [functional.layer_norm(each, each.shape) for each in inputs]
         inputs = [each.to(next(model.parameters())) for each in inputs]
         if not (self.options.chunk_width or self.options.label_delay):
             return forward(inputs)
         if index not in self.geometries:
-            self.geometries[index] = acoustic.geometry(model, inputs[0])
+            self.geometries[index] = acoustic.geometry(model, forward, inputs[0])
         geometry = self.geometries[index]
         cuts = [chunks.pieces(each, geometry, self.options) for each in inputs]
         most = FRAMES_AT_ONCE["cuda" if inputs[0].is_cuda else "cpu"] * geometry.stride
@@ -83,7 +96,7 @@ class FrameScorer:
 
     def _mixed(self, members: Sequence[Tensor]) -> Tensor:
         for scores in members:
-            if self.outputs not in (None, scores.size(1)):
+            if scores.size(1) != self.outputs:
                 raise UsageError(
                     f"the model gives {scores.size(1)} numbers a frame, "
                     f"but the dictionary or --num-targets has {self.outputs}"

@@ -1,0 +1,52 @@
+"""`--generator logprobs`: each utterance's frame scores, for a decoder such as Kaldi's."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fairseq_plugin.errors import UsageError
+from fairseq_plugin.formats import kaldi_matrices
+from fairseq_plugin.generators.frames.scorer import FrameScorer
+from fairseq_plugin.generators.registry import GeneratorRequest, register_generator
+from fairseq_plugin.notices import notice
+
+PRIOR_FLOOR = 5e-6  # Espresso's
+
+
+@register_generator("logprobs")
+class LogProbsGenerator:
+    def __init__(self, request: GeneratorRequest):
+        self.scorer = FrameScorer(request)
+        self.log_prior = _log_prior(request.options.state_prior, self.scorer)
+
+    def generate(
+        self, models: Sequence[Any], sample: dict[str, Any], **unused: Any
+    ) -> list[list[dict[str, Any]]]:
+        """One hypothesis an utterance, whose `frame_scores` are `[frames, outputs]`."""
+        return [[{"frame_scores": each.cpu() - self.log_prior}] for each in self.scorer(sample)]
+
+
+def _log_prior(source: str | None, scorer: FrameScorer) -> Tensor:
+    stored = [getattr(model, "state_prior", None) for model in scorer.models]
+    if source is None:
+        if any(prior is not None for prior in stored):
+            notice("the model stores a prior, which --state-prior model would subtract")
+        return torch.zeros(())
+    priors, weights = stored, scorer.weights
+    if source != "model":
+        priors, weights = [torch.from_numpy(kaldi_matrices.read(source, "--state-prior"))], [1]
+    mean = torch.zeros(())
+    for prior, weight in zip(priors, weights, strict=True):
+        if prior is None:
+            raise UsageError("--state-prior model: the checkpoint stores no prior")
+        counts = prior.detach().cpu().double().squeeze()
+        if counts.shape != (scorer.outputs,):
+            shape = " x ".join(map(str, counts.shape)) or "1"
+            raise UsageError(f"--state-prior has {shape} numbers, for {scorer.outputs} outputs")
+        if counts.min() < 0 or not 0 < counts.sum() < torch.inf:
+            raise UsageError("--state-prior must hold counts or probabilities, not their logs")
+        mean = mean + weight * counts / counts.sum()
+    floored = mean.clamp(min=PRIOR_FLOOR)
+    return (floored / floored.sum()).log().float()

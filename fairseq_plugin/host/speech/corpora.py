@@ -1,0 +1,164 @@
+"""The utterances of a Kaldi data folder, a fairseq manifest or a task's own dataset.
+
+Only their names are held. Each input is read when its turn comes.
+"""
+
+import os
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import PurePath
+from typing import Any
+
+import torch
+from fairseq.data import data_utils
+from torch import Tensor
+
+from fairseq_plugin.errors import UsageError
+from fairseq_plugin.formats import kaldi_matrices
+from fairseq_plugin.formats.kaldi_audio import AudioReader, Clip
+from fairseq_plugin.formats.kaldi_folders import DataFolder
+from fairseq_plugin.formats.lines import numbered_lines, place
+from fairseq_plugin.generators import samples
+from fairseq_plugin.host.speech import checkpoints, task
+from fairseq_plugin.host.speech.inputs import Cmvn, Hearing
+from fairseq_plugin.host.translator import Translator, one_line
+from fairseq_plugin.notices import warn
+
+
+class Corpus:
+    hearing: Hearing
+    entries: Mapping[str, Any]  # by key
+    references: Mapping[str, str]
+    numbers: Mapping[str, int] = {}  # what fairseq would print in place of each key
+
+    def check(self, key: str) -> None:
+        """What can be known without reading the input."""
+
+    def read(self, key: str) -> Tensor:
+        raise NotImplementedError
+
+
+def corpus_of(translator: Translator) -> Corpus:
+    name = task.name_of(translator.cfg)
+    if name == task.NAME:
+        return KaldiCorpus(translator)
+    return ManifestCorpus(translator) if name in task.MANIFEST_TASKS else TaskCorpus(translator)
+
+
+class AudioCorpus(Corpus):
+    reader: AudioReader
+
+    def check(self, key: str) -> None:
+        if not self.entries[key].is_command:
+            length = self.reader.length(self.entries[key], f"utterance {key}")
+            self.hearing.check_size(self.hearing.size_of(length), f"utterance {key}")
+
+    def read(self, key: str) -> Tensor:
+        return self.hearing.waveform(self.reader.read(self.entries[key], f"utterance {key}"))
+
+
+class KaldiCorpus(AudioCorpus):
+    def __init__(self, translator: Translator):
+        settings = translator.cfg.task
+        self.hearing = hearing = Hearing(translator)
+        folder = DataFolder(settings.data, settings.allow_pipes)
+        self.has_features = folder.has("feats.scp") and not hearing.takes_waveform
+        if self.has_features:
+            self.entries = folder.matrices("feats.scp")
+        elif folder.has("wav.scp"):
+            self.entries, self.reader = folder.clips(), AudioReader(hearing.sample_rate)
+        else:
+            wanted = ": the model needs audio" if hearing.takes_waveform else " or feats.scp"
+            raise UsageError(f"{settings.data} has no wav.scp{wanted}")
+        self.cmvn = None if hearing.takes_waveform else Cmvn(folder, settings)
+        if self.cmvn is None and (settings.cmvn != "auto" or settings.norm_vars):
+            warn("--cmvn, --norm-vars: no effect on a model of waveforms")
+        if translator.cfg.dataset.gen_subset != "test":
+            warn("--gen-subset: only names the results, since the data folder is the subset")
+        is_scored = folder.has("text") and translator.options.generator != "logprobs"
+        self.references = folder.table("text", may_be_empty=True) if is_scored else {}
+
+    def check(self, key: str) -> None:
+        if not self.has_features:
+            super().check(key)
+        if self.cmvn:
+            self.cmvn.location(key)
+
+    def read(self, key: str) -> Tensor:
+        if self.cmvn is None:
+            return super().read(key)
+        entry, owner = self.entries[key], f"utterance {key}"
+        if self.has_features:
+            features = kaldi_matrices.read(entry, owner)
+        else:
+            features = self.hearing.filterbank(self.reader.read(entry, owner))
+        self.hearing.check_width(features, owner)
+        return torch.from_numpy(self.cmvn(features, key)).float()
+
+
+class ManifestCorpus(AudioCorpus):
+    """fairseq's own dataset for these crops its batches, and cannot do without labels."""
+
+    def __init__(self, translator: Translator):
+        cfg = translator.cfg
+        self.hearing = Hearing(translator)
+        if not self.hearing.takes_waveform:
+            raise UsageError(f"a model of features needs --task {task.NAME} or speech_to_text")
+        self.reader = AudioReader(self.hearing.sample_rate)
+        self._warn_of_unused(cfg.task)
+        manifest = os.path.join(cfg.task.data, f"{cfg.dataset.gen_subset}.tsv")
+        lines = [(n, line.strip()) for n, line in numbered_lines(manifest) if line.strip()]
+        root = lines[0][1] if lines else ""
+        names = [line.partition("\t")[0].strip() for _, line in lines[1:]]
+        keys = [PurePath(name).stem for name in names]
+        if len(set(keys)) < len(keys):
+            keys = [name if ":" in name else os.path.splitext(name)[0] for name in names]
+        self.numbers = _numbered(keys, manifest)
+        self.entries = {
+            key: Clip(os.path.join(root, names[number])) for key, number in self.numbers.items()
+        }
+        trained = translator.saved_cfg.task
+        labels = checkpoints.label_file(cfg, trained, cfg.dataset.gen_subset + ".{}")
+        self.references = {}
+        if os.path.exists(labels) and translator.options.generator != "logprobs":
+            texts = [line for _, line in numbered_lines(labels)]
+            if len(texts) != len(keys):  # or else a blank line is an utterance with no words
+                texts = [line for line in texts if line.strip()]
+            if len(texts) != len(keys):
+                where = place(labels, len(texts))
+                raise UsageError(f"{where}: the labels end here, for {len(keys)} utterances")
+            joining = cfg.common_eval.post_process
+            words = (data_utils.post_process(" ".join(each.split()), joining) for each in texts)
+            self.references = dict(zip(keys, words, strict=True))
+
+    def _warn_of_unused(self, settings: Any) -> None:
+        if any(getattr(settings, f"{end}_sample_size") for end in ("min", "max")):
+            warn("--min-sample-size, --max-sample-size: no effect, since every clip is heard whole")
+        if settings.normalize and not self.hearing.normalising:
+            warn("--normalize: no effect, since the checkpoint was trained without it")
+        if settings.sample_rate not in (16000, self.hearing.sample_rate):
+            warn("--sample-rate: no effect, since the checkpoint has its own")
+
+
+class TaskCorpus(Corpus):
+    def __init__(self, translator: Translator):
+        self.hearing = Hearing(translator)
+        subset = translator.cfg.dataset.gen_subset
+        with one_line(f"cannot read the subset {subset}"):
+            translator.task.load_dataset(subset, task_cfg=translator.saved_cfg.task)
+        self.dataset = dataset = translator.task.dataset(subset)
+        keys = getattr(dataset, "ids", None) or [f"{n:09}" for n in range(len(dataset))]
+        self.entries = self.numbers = _numbered(keys, subset)
+        self.references = dict(zip(keys, getattr(dataset, "tgt_texts", None) or (), strict=False))
+
+    def read(self, key: str) -> Tensor:
+        with one_line(f"utterance {key}"):
+            alone = self.dataset.collater([self.dataset[self.entries[key]]])
+        return samples.source(alone["net_input"])[0]
+
+
+def _numbered(keys: list[str], where: str) -> dict[str, int]:
+    for key, count in Counter(keys).items():
+        if count > 1:
+            raise UsageError(f"{where}: the utterance {key} is repeated")
+    return {key: number for number, key in enumerate(keys)}
