@@ -21,8 +21,8 @@ DECODE = "decode-faster --acoustic-scale=1 graph.fst"
 
 
 @pytest.fixture
-def speech(tmp_path_factory):
-    return speech_zoo(tmp_path_factory.getbasetemp())
+def speech(tmp_path_factory, monkeypatch):
+    return speech_zoo(tmp_path_factory.getbasetemp(), monkeypatch)
 
 
 @pytest.fixture(autouse=True)

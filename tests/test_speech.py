@@ -19,8 +19,8 @@ from fairseq_plugin.host.speech.corpora import KaldiCorpus
 
 
 @pytest.fixture
-def speech(tmp_path_factory):
-    return speech_zoo(tmp_path_factory.getbasetemp())
+def speech(tmp_path_factory, monkeypatch):
+    return speech_zoo(tmp_path_factory.getbasetemp(), monkeypatch)
 
 
 @pytest.fixture
@@ -92,7 +92,9 @@ def test_chunks_lose_no_frames_and_enough_context_gives_the_whole(speech, scores
 
 
 @pytest.mark.parametrize("delay", [2, -2])
-@pytest.mark.parametrize("chunks", ["", "--chunk-width 4 --chunk-left-context 1"])
+@pytest.mark.parametrize(
+    "chunks", ["", "--chunk-width 4 --chunk-left-context 1 --chunk-right-context 1"]
+)
 def test_label_delay_shifts_the_rows_and_keeps_their_number(speech, scores, delay, chunks):
     def expected(key):
         values = speech.features[key]
@@ -234,6 +236,21 @@ def test_a_decoder_searches_as_fairseq_does(speech, run, tmp_path, name, flags):
         best = stock.generate([model], {"net_input": acoustic.net_input(model, [values])})[0][0]
         assert text == speech.dictionary.string(best["tokens"])
     assert list(lines_of("H", lines)) == KEYS
+
+
+def test_the_default_batch_holds_many_clips(scores, monkeypatch):
+    sizes, batch = [], acoustic.net_input
+    monkeypatch.setattr(acoustic, "net_input", lambda *a: sizes.append(len(a[1])) or batch(*a))
+    scores("wav2vec")
+    assert sizes == [len(KEYS)]
+
+
+def test_a_speech_translation_can_be_scored_by_sacrebleu(speech, run, tmp_path):
+    flags = (*speech.flags("s2t"), "--min-len", 5, "--max-len-b", 6, "--post-process", "none")
+    found = lines_of("D", run("generate", speech.data(tmp_path), *flags))
+    lines = run("generate", speech.data(tmp_path, text=found), *flags, "--sacrebleu")
+    assert "WER 0.00" in lines[-1]
+    assert "BLEU = 100.00" in lines[-1]
 
 
 def test_only_a_few_batches_are_read_ahead(speech, scores, monkeypatch):

@@ -17,8 +17,8 @@ from fairseq_plugin.formats.kaldi_tables import Wspecifier, open_table
 
 
 @pytest.fixture
-def speech(tmp_path_factory):
-    return speech_zoo(tmp_path_factory.getbasetemp())
+def speech(tmp_path_factory, monkeypatch):
+    return speech_zoo(tmp_path_factory.getbasetemp(), monkeypatch)
 
 
 @pytest.fixture
@@ -114,7 +114,7 @@ def test_bad_features_name_the_utterance(speech, fails, tmp_path):
     (tmp_path / "narrow").write_text("[ 1 2\n 3 4 ]")
     table = {**speech.feature_places, "zz": tmp_path / "narrow"}
     fails("utterance zz has 2 features a frame, but the model has 23", "s2t", feats_scp=table)
-    fails("utterance zz: the model fails on 2 x 2", "tdnn", "--batch-size", 8, feats_scp=table)
+    fails("utterance zz: the model fails on its 2 x 2", "tdnn", "--batch-size", 8, feats_scp=table)
     fails("utterance B-1 is not in utt2spk", "tdnn", cmvn_scp={"s": "x"}, utt2spk={"c-1": "s"})
     fails("has no statistics of 23 features", "tdnn", "--cmvn", tmp_path / "narrow")
 
@@ -135,6 +135,8 @@ def test_bad_features_name_the_utterance(speech, fails, tmp_path):
         ("tdnn", "--generator ctc --raw-scores", "needs --generator logprobs"),
         ("s2t", "--generator beam --chunk-width 5", "needs frame scores"),
         ("tdnn", "--prefix-size 1", "is for text"),
+        ("tdnn", "--input-file lines.txt", "--input-file is for text"),
+        ("tdnn", "--resume --output-file lines.txt", "is for text"),
         ("tdnn", "--compress --wspecifier ark,t:-", "needs a binary archive"),
     ],
 )

@@ -29,7 +29,7 @@ class BestPathGenerator:
     beam_size = 1
 
     def __init__(self, request: GeneratorRequest):
-        self.scorer = FrameScorer(request, also_heeded=["print_alignment"])
+        self.scorer = FrameScorer(request, also_heeded=["print_alignment", "sacrebleu"])
         self.aligns = request.options.print_alignment == "hard"
         dictionary = request.task.target_dictionary
         self.eos = dictionary.eos()

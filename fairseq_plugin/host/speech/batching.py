@@ -94,19 +94,17 @@ class Batcher:
             waiting = waiting[count:]
 
     def _run(self, batch: list[Utterance]) -> list[list[Any]]:
-        sample = {
-            "id": torch.arange(len(batch)),
-            "names": [f"utterance {each.key}" for each in batch],
-            "net_input": acoustic.net_input(
-                self.translator.models[0], [each.values for each in batch]
-            ),
-        }
+        model, names = self.translator.models[0], [f"utterance {each.key}" for each in batch]
         try:
+            net_input = acoustic.net_input(model, [each.values for each in batch])
+            sample = {"id": torch.arange(len(batch)), "names": names, "net_input": net_input}
             return self.translator.translate(sample, None)
         except (RuntimeError, UsageError) as error:
             if len(batch) == 1:
-                size = " x ".join(map(str, batch[0].values.shape))
-                cause = "" if isinstance(error, UsageError) else f"the model fails on {size}: "
-                raise UsageError(f"utterance {batch[0].key}: {cause}{error}") from error
-        # One by one, which either fits in memory or finds the utterance at fault.
+                cause = str(error).removeprefix(f"{names[0]}: ")
+                if not isinstance(error, UsageError):
+                    size = " x ".join(map(str, batch[0].values.shape))
+                    cause = f"the model fails on its {size} numbers: {cause}"
+                raise UsageError(f"{names[0]}: {cause}") from error
+        # One by one, to find the utterance at fault.
         return [result for each in batch for result in self._run([each])]

@@ -1,7 +1,6 @@
 """The driver behind `fairseq-generate` for speech: utterances in, words or frame scores out."""
 
 import contextlib
-import dataclasses
 import os
 from typing import Any
 
@@ -18,17 +17,9 @@ from fairseq_plugin.host.subsets import shard_of
 from fairseq_plugin.host.translator import Translator
 from fairseq_plugin.notices import warn
 from fairseq_plugin.options import GenerationOptions
-from fairseq_plugin.options.job import JobOptions
 from fairseq_plugin.options.speech import FRAMING
 
-FOR_TEXT = (
-    "constraints",
-    "match_source_len",
-    "prefix_size",
-    "replace_unk",
-    "score_reference",
-    *(each.name for each in dataclasses.fields(JobOptions)),
-)
+FOR_TEXT = ("constraints", "match_source_len", "prefix_size", "replace_unk", "score_reference")
 
 
 def main(cfg: Any) -> None:
@@ -75,7 +66,7 @@ def main(cfg: Any) -> None:
 
 
 def _check_flags(cfg: Any, options: GenerationOptions, table: Any) -> None:
-    if flags := options.changed(*FOR_TEXT):
+    if flags := options.job_flags() + options.changed(*FOR_TEXT):
         raise UsageError(f"{flags[0]} is for text: it does not work on utterances")
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise UsageError("torchrun is for text: share utterances with --num-shards and --shard-id")
@@ -83,15 +74,15 @@ def _check_flags(cfg: Any, options: GenerationOptions, table: Any) -> None:
         raise UsageError("--generator logprobs needs --wspecifier, such as ark:scores.ark")
     if options.compress and table.is_text:
         raise UsageError("--compress needs a binary archive, and ark,t: is text")
-    if cfg.dataset.max_tokens is not None and cfg.dataset.max_tokens < 1:
-        raise UsageError("--max-tokens must be greater than 0")
     if cfg.dataset.num_workers > 1:
         warn("--num-workers: no effect on utterances, which this process reads")
 
 
 def _translator(cfg: Any) -> Translator:
+    max_tokens = cfg.dataset.max_tokens
     with checkpoints.self_contained(cfg):
         translator = Translator(cfg, logger)
+    cfg.dataset.max_tokens = max_tokens  # the default for text is under a second of audio
     options = translator.options
     fusion = {"lm_model": translator.lm, "lm_weight": options.lm_weight}
     generator = translator.build_generator(extra_gen_cls_kwargs=fusion)

@@ -4,7 +4,7 @@ from typing import Any, TextIO
 
 from fairseq_plugin.extras import require
 from fairseq_plugin.host.log_lines import hypothesis_lines
-from fairseq_plugin.host.quality import Quality
+from fairseq_plugin.host.quality import Pair, Quality
 from fairseq_plugin.host.speech.corpora import Corpus
 from fairseq_plugin.host.speech.task import Numbered
 from fairseq_plugin.host.text import Source, Text
@@ -59,7 +59,8 @@ class Transcripts:
             self.text = Text(cfg, translator.task, translator.generator)
             # BLEU is fairseq's default, so it does not show that anyone asked for it.
             is_asked = getattr(cfg.scoring, "_name", cfg.scoring) not in ("bleu", None)
-            self.quality = Quality(cfg, self.text) if is_asked else None
+            is_asked |= self.options.sacrebleu
+            self.quality = Quality(cfg, self.options, self.text) if is_asked else None
         dictionary = self.text.target_dictionary
         if EspressoLetters.SPACE in dictionary and not (self.text.post_process or self.text.bpe):
             self.text.bpe = EspressoLetters()
@@ -84,7 +85,7 @@ class Transcripts:
             self.rates["WER"].add(reference.split(), words.split())
             self.rates["CER"].add(reference, words)
             if self.quality:
-                self.quality.add(reference, [], words, [])
+                self.quality.add([Pair(reference, words, None, None)])
             self.scored += 1
         else:
             self.unscored += 1
@@ -97,8 +98,10 @@ class Transcripts:
         if self.references and self.unscored:
             warn(f"{self.unscored} utterance(s) have no reference, and are not in the error rates")
         if self.scored:
+            for line in self.quality.signed_lines() if self.quality else ():
+                print(line, file=self.output)
             figures = [f"{name} {rate}" for name, rate in self.rates.items()]
             figures += [self.quality.summary()] if self.quality else []
             print(f"Scored {self.scored} utterances: {', '.join(figures)}", file=self.output)
         elif self.quality:
-            warn("--scoring: no effect without references")
+            warn("--scoring, --sacrebleu: no effect without references")
