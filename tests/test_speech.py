@@ -238,6 +238,18 @@ def test_a_decoder_searches_as_fairseq_does(speech, run, tmp_path, name, flags):
     assert list(lines_of("H", lines)) == KEYS
 
 
+def test_greedy_serves_models_with_and_without_a_decoder(speech, run, tmp_path):
+    command = ("generate", speech.data(tmp_path), "--generator", "greedy")
+    found = lines_of("H", run(*command, *speech.flags("hubert")))
+    assert {key: " ".join(found[key].split()) for key in found} == {
+        key: speech.words("hubert", key) for key in KEYS
+    }
+    flags = (*speech.flags("s2t"), "--max-len-b", 5, "--batch-size", 1, "--post-process", "none")
+    found = lines_of("H", run(*command, *flags))
+    assert any(found.values())
+    assert found == lines_of("H", run(*command[:2], *flags, "--generator", "stock", "--beam", 1))
+
+
 def test_the_default_batch_holds_many_clips(scores, monkeypatch):
     sizes, batch = [], acoustic.net_input
     monkeypatch.setattr(acoustic, "net_input", lambda *a: sizes.append(len(a[1])) or batch(*a))
