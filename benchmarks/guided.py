@@ -45,7 +45,7 @@ def avoid_list(trial: Trial) -> Iterator[Line]:
     plain = trial.decode("plain")
     listed = phrases.avoid_list(plain.texts, trial.known, AVOID_LIST_SIZE, trial.draw)
     ours = trial.decode("avoid-list", "--avoid-list", trial.write("phrases.txt", listed))
-    before, after = (phrases.count_listed(each.texts, set(listed)) for each in (plain, ours))
+    before, after = (phrases.count_listed(each.texts, listed) for each in (plain, ours))
     what, met = f"phrases present of an `--avoid-list` of {len(listed):,}", all(ours.texts)
     yield what, "none", f"{after}, from {before}", met and after == 0 < before
     extra = ours.command_seconds - plain.command_seconds
@@ -90,12 +90,9 @@ def _speed_up(what: str, slow: Output, fast: Output, target: float | None) -> Li
 
 
 def _present(output: Output, lists: list[list[str]], required: bool, how: str = "") -> Line:
-    """As tokens, which is what the search promises, and as whole words, which a reader sees."""
     found, total = phrases.count_present(output.texts, lists), sum(map(len, lists))
-    words = [[*map(phrases.joined, own)] for own in lists]
-    as_words = phrases.count_present(map(phrases.joined, output.texts), words)
     what = f"{'required' if required else 'avoided'} phrases{how} present"
-    figure = f"{found} of {total} ({as_words} as whole words)"
+    figure = f"{found} of {total}"
     met = total > 0 and all(output.texts) and found == total * required
     return what, "all" if required else "none", figure, met
 

@@ -3,6 +3,7 @@
 import random
 import re
 from collections.abc import Iterable
+from itertools import combinations
 
 CONTINUES = "@@"
 _WORD = re.compile(rf"(?:\S+{CONTINUES} )*\S+")
@@ -37,20 +38,22 @@ def avoided_phrases(output: str, reference: str, known: set[str], draw: random.R
 
 
 def avoid_list(outputs: list[str], known: set[str], size: int, draw: random.Random) -> list[str]:
-    """Three tokens of each unguided output, so that the list bites, and then random phrases."""
+    """Three words of each unguided output, so that the list bites, and then random phrases."""
     phrases = set()
-    for tokens in map(str.split, outputs):
-        start = draw.randrange(max(1, len(tokens) - 2))
-        if tokens and known.issuperset(tokens):
-            phrases.add(" ".join(tokens[start : start + 3]))
-    vocabulary = sorted(known)
+    for output in outputs:
+        words = words_of(output)
+        start = draw.randrange(max(1, len(words) - 2))
+        if words and known.issuperset(output.split()):
+            phrases.add(" ".join(words[start : start + 3]))
+    vocabulary = sorted(token for token in known if not token.endswith(CONTINUES))
     while len(phrases) < size:
         phrases.add(" ".join(draw.choices(vocabulary, k=draw.choice([2, 3, 4]))))
     return sorted(phrases)
 
 
 def contains(line: str, phrase: str) -> bool:
-    return f" {phrase} " in f" {line} "
+    """As whole words, however either is spelled in subwords."""
+    return f" {joined(phrase)} " in f" {joined(line)} "
 
 
 def count_present(outputs: Iterable[str], phrases: Iterable[list[str]]) -> int:
@@ -58,11 +61,10 @@ def count_present(outputs: Iterable[str], phrases: Iterable[list[str]]) -> int:
     return sum(contains(output, phrase) for output, own in pairs for phrase in own)
 
 
-def count_listed(outputs: Iterable[str], phrases: set[str]) -> int:
-    longest = max(len(phrase.split()) for phrase in phrases)
+def count_listed(outputs: Iterable[str], phrases: Iterable[str]) -> int:
+    listed = set(map(joined, phrases))
     return sum(
-        " ".join(tokens[start:end]) in phrases
-        for tokens in map(str.split, outputs)
-        for start in range(len(tokens))
-        for end in range(start + 1, min(start + longest, len(tokens)) + 1)
+        " ".join(words[start:end]) in listed
+        for words in (joined(output).split() for output in outputs)
+        for start, end in combinations(range(len(words) + 1), 2)
     )

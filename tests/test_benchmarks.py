@@ -217,6 +217,8 @@ def test_phrases_are_whole_known_words_that_agree_with_the_reference(seed):
     assert sorted(avoided) == ["x", "y@@ h"]
 
 
-def test_phrases_are_counted_as_whole_tokens():
+def test_phrases_are_counted_as_whole_words():
+    assert phrases.count_present(["a@@ b c@@ d"], [["b", "a@@ b cd"]]) == 1
+    assert phrases.count_listed(["a@@ b c@@ d"], ["d", "a@@ b cd"]) == 1
     assert phrases.count_present(["a bc d", "a b"], [["a b", "bc d"], ["a b", "d"]]) == 2
     assert phrases.count_listed(["a b a b", "ab c"], {"a b", "b", "b c", "a b a b"}) == 5
