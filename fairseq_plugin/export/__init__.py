@@ -1,1 +1,5 @@
-"""The ensemble step as a module, and its export."""
+"""An ensemble's step as a module of its own, and as files that need only torch."""
+
+from fairseq_plugin.export.ensemble import EnsembleEncoder, EnsembleStep
+
+__all__ = ["EnsembleEncoder", "EnsembleStep"]

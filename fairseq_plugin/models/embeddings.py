@@ -48,13 +48,17 @@ class LearnedPositions(LearnedPositionalEmbedding):
         return self._rows(torch.arange(count, device=self.weight.device), count)
 
     def _rows(self, places: Tensor, width: int) -> Tensor:
-        if self.mode == "clip":
-            places = places.clamp(max=self.size - 1)
-        elif self.mode == "wrap":
-            places = places % self.size
-        elif width > self.size and (needed := int(places.max()) + 1) > self.size:
+        places = within(places, self.size, self.mode)
+        if self.mode == "raise" and width > self.size and places.max() >= self.size:
             raise UsageError(
-                f"a sentence needs {needed} positions, but the model learned {self.size} "
-                "and its --position-mode is raise"
+                f"a sentence needs {int(places.max()) + 1} positions, but the model learned "
+                f"{self.size} and its --position-mode is raise"
             )
         return nn.functional.embedding(places + self.padding_idx + 1, self.weight)
+
+
+def within(places: Tensor, size: int, mode: str) -> Tensor:
+    """The row of a table that each position takes. Under "raise" it may lie past the end."""
+    if mode == "clip":
+        return places.clamp(max=size - 1)
+    return places % size if mode == "wrap" else places

@@ -1,0 +1,46 @@
+"""Takes letter case out of text as a factor, and puts it back. docs/extended.md has the recipe."""
+
+import argparse
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from sacrebleu.tokenizers.tokenizer_13a import Tokenizer13a
+
+from fairseq_plugin.formats.lines import numbered_lines
+
+CASES: dict[str, Callable[[str], str]] = {
+    "lower": str.lower,
+    "title": str.capitalize,
+    "hyphenated": str.title,
+    "upper": str.upper,
+}
+
+
+def case_of(word: str) -> str:
+    """The first case that gives the word back. None does for "McDonald", which becomes a title."""
+    return next((name for name, apply in CASES.items() if apply(word.lower()) == word), "title")
+
+
+def split(arguments: argparse.Namespace) -> None:
+    tokenise = Tokenizer13a()
+    lines = [tokenise(line).split() for _, line in numbered_lines(arguments.text)]
+    for kind, convert in {"cased": str, "lower": str.lower, "case": case_of}.items():
+        path = Path(arguments.folder, kind, arguments.name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("".join(" ".join(map(convert, each)) + "\n" for each in lines), "utf-8")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    commands = parser.add_subparsers(required=True)
+    command = commands.add_parser("split", help="write FOLDER/{cased,lower,case}/NAME")
+    for name in ("text", "folder", "name"):
+        command.add_argument(name)
+    command.set_defaults(run=split)
+    arguments = parser.parse_args()
+    arguments.run(arguments)
+
+
+if __name__ == "__main__":
+    main()
