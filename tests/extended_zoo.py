@@ -51,17 +51,24 @@ class ExtendedZoo(Zoo):
         kind, *more = name.split()
         return ["-s", "xx", "-t", "yy", *EXTENDED.split(), *OPTIONS[kind].split(), *more]
 
+    def build(self, name, data=None):
+        """The task and a random model, as training would start with them."""
+        kind, *more = name.split()
+        words = [str(data or self.data), *self.flags(name)]
+        args = options.parse_args_and_arch(options.get_training_parser(), words)
+        torch.manual_seed(1000 + list(OPTIONS).index(kind) + 100 * len(more))
+        task = tasks.setup_task(args)
+        model = task.build_model(args)
+        model.training_args = args
+        randomise(model)
+        return task, model.eval()
+
     @functools.cache  # noqa: B019 (one object, for the whole run)
     def path(self, names):
-        kind, *more = names.split()
-        if ":" in names or kind not in OPTIONS:
+        if ":" in names or names.split()[0] not in OPTIONS:
             return super().path(names)
-        words = [str(self.data), *self.flags(names)]
-        args = options.parse_args_and_arch(options.get_training_parser(), words)
-        cfg = convert_namespace_to_omegaconf(args)
-        torch.manual_seed(1000 + list(OPTIONS).index(kind) + 100 * len(more))
-        model = tasks.setup_task(cfg.task).build_model(cfg.model)
-        randomise(model)
+        _, model = self.build(names)
+        cfg = convert_namespace_to_omegaconf(model.training_args)
         state = {
             "cfg": OmegaConf.to_container(cfg, resolve=True, enum_to_str=True),
             "model": model.state_dict(),
@@ -80,6 +87,11 @@ class ExtendedZoo(Zoo):
             factors = [[self.factors[name, "xx"][index] for name in names] for index in ids]
             task.add_source_factors(sample, factors)
         return sample
+
+    def training_batch(self, task, lines=range(20)):
+        task.load_dataset("test")
+        dataset = task.dataset("test")
+        return dataset.collater([dataset[line] for line in lines])
 
 
 def write_factor(data, name, side, streams):

@@ -39,7 +39,9 @@ def write(encoder: EnsembleEncoder, step: StatelessStep, folder: Path, suffix: s
 
     save = {"pt2": _save_exported, "ts": _save_traced}[suffix]
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # of sizes read in Python; the check below has the last word
+        warnings.simplefilter(
+            "ignore"
+        )  # of sizes read in Python; the check below has the last word
         saved = (
             save(start, source, ({0: length},) * len(source), folder / f"encoder.{suffix}"),
             save(step, inputs, (rows, rows, None, sizes), folder / f"step.{suffix}"),

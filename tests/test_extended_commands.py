@@ -1,0 +1,70 @@
+"""Each option, trained by fairseq-train, and decoded as the full forward pass would have it."""
+
+import re
+
+import pytest
+import torch
+from extended_zoo import OPTIONS, ExtendedZoo
+from fairseq import checkpoint_utils
+from fairseq_cli import train
+from zoo import assert_same, decode
+
+TRAINING = "--cpu --optimizer adam --lr 0.02 --max-epoch 1 --batch-size 4 --num-workers 0"
+TRAINING += " --required-batch-size-multiple 1 --no-epoch-checkpoints --no-save-optimizer-state"
+# At least 6 tokens, which passes the end of the tables that clip and wrap.
+LENGTHS = {"min_len": 6, "max_len_b": 9}
+
+
+@pytest.fixture(scope="module")
+def zoo(tmp_path_factory):
+    return ExtendedZoo(tmp_path_factory.mktemp("zoo"))
+
+
+@pytest.fixture(scope="module", params=[name for name in OPTIONS if name != "extended"])
+def trained(request, zoo):
+    folder = zoo.folder / request.param
+    words = [zoo.data, *zoo.flags(request.param), *TRAINING.split(), "--save-dir", folder]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("sys.argv", ["fairseq-train", *map(str, words)])
+        patch.setattr(checkpoint_utils.save_checkpoint, "best", 1e9, raising=False)
+        train.cli_main()
+    path = str(folder / "checkpoint_last.pt")
+    (model,), _, task = checkpoint_utils.load_model_ensemble_and_task([path])
+    return path, task, model.eval()
+
+
+def test_every_new_weight_gets_a_gradient(zoo, trained):
+    _, task, model = trained
+    cfg = checkpoint_utils.load_checkpoint_to_cpu(trained[0])["cfg"]
+    task.build_criterion(cfg.criterion)(model, zoo.training_batch(task))[0].backward()
+    unused = [name for name, each in model.named_parameters() if each.grad is None]
+    assert [name for name in unused if ".layers." not in name] == []  # fairseq's stale copies
+
+
+@torch.no_grad()
+def test_steps_equal_the_full_pass(zoo, trained):
+    _, task, model = trained
+    batch = zoo.training_batch(task)
+    net_input, is_real = batch["net_input"], batch["target"] != 1
+    logits, extra = model(**net_input)
+    encoded, state, steps = model.encoder.forward_torchscript(net_input), {}, []
+    for end in range(1, is_real.size(1) + 1):
+        history = {key: net_input[key][:, :end] for key in net_input if key.startswith("prev_")}
+        words, more = model.decoder(encoder_out=encoded, incremental_state=state, **history)
+        steps.append(torch.cat([words, *more["factor_logits"]], dim=2))
+    whole = torch.cat([logits, *extra["factor_logits"]], dim=2)
+    torch.testing.assert_close(torch.cat(steps, 1)[is_real], whole[is_real], atol=1e-4, rtol=1e-4)
+
+
+@torch.no_grad()
+def test_padding_changes_nothing(zoo, trained):
+    _, task, model = trained
+    alone = model.encoder.forward_torchscript(zoo.sample_for(task, slice(12, 13))["net_input"])
+    for left_pad in (True, False):
+        net_input = zoo.sample_for(task, left_pad=left_pad)["net_input"]
+        encoded = model.encoder.forward_torchscript(net_input)
+        encoded = model.encoder.reorder_encoder_out(encoded, torch.tensor([12]))
+        is_padding = encoded["encoder_padding_mask"][0][0]
+        assert is_padding.any()
+        torch.testing.assert_close(encoded["encoder_out"][0][~is_padding], alone["encoder_out"][0])
+        torch.testing.assert_close(encoded.get("length_ratio"), alone.get("length_ratio"))
