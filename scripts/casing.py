@@ -1,7 +1,6 @@
 """Takes letter case out of text as a factor, and puts it back. docs/extended.md has the recipe."""
 
 import argparse
-import sys
 from collections.abc import Callable
 from pathlib import Path
 
@@ -31,6 +30,12 @@ def split(arguments: argparse.Namespace) -> None:
         path.write_text("".join(" ".join(map(convert, each)) + "\n" for each in lines), "utf-8")
 
 
+def join(arguments: argparse.Namespace) -> None:
+    for _, line in numbered_lines(arguments.text):
+        pairs = (word.rpartition("|") for word in line.split())
+        print(*(CASES.get(case, str)(word) for word, _, case in pairs))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(required=True)
@@ -38,6 +43,9 @@ def main() -> None:
     for name in ("text", "folder", "name"):
         command.add_argument(name)
     command.set_defaults(run=split)
+    command = commands.add_parser("join", help="print lines of word|case as cased text")
+    command.add_argument("text")
+    command.set_defaults(run=join)
     arguments = parser.parse_args()
     arguments.run(arguments)
 

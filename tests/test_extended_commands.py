@@ -1,6 +1,6 @@
 """Each option, trained by fairseq-train, and decoded as the full forward pass would have it."""
 
-import re
+import json
 
 import pytest
 import torch
@@ -68,3 +68,65 @@ def test_padding_changes_nothing(zoo, trained):
         assert is_padding.any()
         torch.testing.assert_close(encoded["encoder_out"][0][~is_padding], alone["encoder_out"][0])
         torch.testing.assert_close(encoded.get("length_ratio"), alone.get("length_ratio"))
+
+
+@pytest.mark.parametrize("search", [{"beam": 3}, {"generator": "greedy"}], ids=["beam", "greedy"])
+@torch.no_grad()
+def test_both_engines_equal_the_full_pass(zoo, trained, search):
+    _, task, model = trained
+    sample = zoo.sample_for(task, slice(0, 20, 5))
+    fast, generic = (
+        decode(task, [model], sample, engine=engine, **search, **LENGTHS)
+        for engine in ("fast", "generic")
+    )
+    assert_same(fast, generic)
+    dictionaries = model.decoder.factor_dictionaries
+    for row, (ours, theirs) in enumerate(zip(fast, generic, strict=True)):
+        best = ours[0]
+        assert best.get("factors") == theirs[0].get("factors")
+        tokens, streams = (
+            best["tokens"],
+            list(zip(dictionaries, best.get("factors", []), strict=True)),
+        )
+        net_input = {key: value[row : row + 1] for key, value in sample["net_input"].items()}
+        net_input["prev_output_tokens"] = torch.tensor([[2, *tokens[:-1]]])
+        if streams:
+            fed = [
+                [0, 0, *map(symbols.index, stream)][: len(tokens)] for symbols, stream in streams
+            ]
+            net_input["prev_output_factors"] = torch.tensor(fed).T[None]
+        logits, extra = model(**net_input)
+        scores = logits[0].log_softmax(1).gather(1, tokens[:, None])[:, 0]
+        torch.testing.assert_close(best["positional_scores"], scores, atol=1e-4, rtol=1e-4)
+        for (symbols, stream), logits in zip(streams, extra["factor_logits"], strict=True):
+            chosen = logits[0, 1:, symbols.nspecial :].argmax(1) + symbols.nspecial
+            assert stream[: len(chosen)] == [symbols[each] for each in chosen]
+
+
+def test_the_command_decodes_it(zoo, trained, run):
+    path, task, model = trained
+    flags = ["--task", task.cfg._name, "--min-len", 6, "--max-len-b", 9, "--engine", "fast"]
+    lines = [line.split("\t") for line in run("generate", zoo.data, "--path", path, *flags)]
+    printed = {int(line[0][2:]): line[2] for line in lines if line[0].startswith("H-")}
+    for number, (best, *_) in enumerate(decode(task, [model], zoo.sample_for(task), **LENGTHS)):
+        words = task.target_dictionary.string(best["tokens"]).split()
+        factored = zip(words, *best.get("factors", []), strict=False)
+        assert printed[number] == " ".join(map("|".join, factored))
+
+
+def test_factors_in_text_and_json(zoo, run, tmp_path):
+    streams = [each[:3] for each in (zoo.lines["xx"], zoo.factors["tag", "xx"])]
+    pairs = list(zip(*streams, strict=True))
+    lines = [" ".join(map("|".join, zip(a.split(), b.split(), strict=True))) for a, b in pairs]
+    records = [json.dumps({"text": text, "factors": [tags]}) for text, tags in pairs]
+    flags = ["--path", zoo.path("everything"), "--task", "factored_translation", "--max-len-b", 9]
+    outputs = []
+    for name, content in [("in.txt", lines), ("in.jsonl", records)]:
+        (tmp_path / name).write_text("\n".join(content))
+        output = tmp_path / name.replace("in", "out")
+        run("generate", zoo.data, *flags, "--input-file", tmp_path / name, "--output-file", output)
+        outputs.append(output.read_text().splitlines())
+    for line, record in zip(outputs[0], map(json.loads, outputs[1]), strict=True):
+        columns = (record[key].split() for key in ("translation", "factor1", "factor2"))
+        assert line.split() == list(map("|".join, zip(*columns, strict=True)))
+    assert any(outputs[0])

@@ -57,6 +57,13 @@ def test_factored_lines(task):
         factors_of(task, "w1 w2")
 
 
+@pytest.mark.parametrize("factors", ["ab", [["A"], ["B"]], 3])
+def test_factors_of_another_type(zoo, task, factors):
+    sample = {**zoo.sample(slice(1)), "names": ["line 1"]}
+    with pytest.raises(UsageError, match="line 1: factors must be a list"):
+        task.add_source_factors(sample, [factors])
+
+
 @pytest.mark.parametrize(
     ("tokens", "count", "wanted"),
     [

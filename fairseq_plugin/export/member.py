@@ -45,10 +45,9 @@ class Positions:
 
     def __init__(self, stack: Any, embedding: Embedding):
         self.embedding = embedding
-        module, self.table = stack.embed_positions, None
+        module, table = stack.embed_positions, embedding.learned_positions
+        self.table = None if table is None else table.clone()  # a view would be saved whole
         self.mode: str = getattr(module, "mode", "raise")
-        if module is not None and not embedding.is_sinusoidal:
-            self.table = module.weight.detach()[module.padding_idx + 1 :].clone()
         is_bounded = self.table is not None and self.mode == "raise"
         self.limit = module.max_positions if is_bounded else math.inf
         self.relative = getattr(stack, "relative_bias", None)
@@ -78,12 +77,12 @@ class MemberEncoder:
     def __init__(self, model: Any):
         _check(model)
         encoder = model.encoder
-        self.embedding, self.layers = Embedding(encoder), Layers(encoder)
+        self.embedding, self.layers = Embedding(encoder, "portable"), Layers(encoder, "portable")
         self.positions = Positions(encoder, self.embedding)
         self.factors = [each.weight.detach() for each in getattr(encoder, "factor_embeddings", [])]
         merge = getattr(encoder, "factor_merge", None)
         self.merge = merge and merge.weight.detach()
-        blocks = Layers(model.decoder).blocks
+        blocks = Layers(model.decoder, "portable").blocks
         self.readers = [each.key_value for each, _ in blocks if isinstance(each, SourceAttention)]
 
     def __call__(self, tokens: Tensor, factors: Tensor | None) -> Tensor:
@@ -113,7 +112,8 @@ class MemberEncoder:
 class MemberDecoder:
     def __init__(self, model: Any):
         _check(model)
-        self.weights = DecoderWeights(model.decoder)
+        self.weights = DecoderWeights(model.decoder, "portable")
+        self.output_layer = self.weights.vocabulary_projection  # built now, and not in a trace
         self.positions = Positions(model.decoder, self.weights.embedding)
 
     def __call__(
@@ -144,7 +144,7 @@ class MemberDecoder:
         hidden = layers(hidden, in_pytorch, attend)
         if weights.project_out:
             hidden = weights.project_out(hidden)
-        logits = weights.vocabulary_projection(hidden).float().unsqueeze(0)
+        logits = self.output_layer(hidden).float().unsqueeze(0)
         scores = Scores(logits, logits.logsumexp(2), attention[-1].mean(1))
         return scores, torch.cat([past, torch.cat(entries, dim=2).transpose(0, 1)])
 

@@ -103,6 +103,8 @@ class FactoredTranslationTask(TranslationTask):
                 None if token == self.src_dict.unk() else self.src_dict[token]
                 for token in tokens[row, is_real][:-1].tolist()
             ]
+            if not isinstance(given or [], list) or not all(type(s) is str for s in given or []):
+                raise UsageError(f"{line}: factors must be a list, with one string for each")
             streams = given or [""] * (0 if words else len(dictionaries))
             if len(streams) != len(dictionaries):
                 reads = ", ".join(dictionaries) or "none"
