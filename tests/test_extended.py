@@ -88,6 +88,13 @@ def test_a_position_out_of_range(zoo):
             model(source, None, target)
 
 
+def test_a_validation_sentence_out_of_range(zoo):
+    task, model = zoo.build("extended --task factored_translation --learned-positions 5")
+    task.load_dataset("valid")
+    with pytest.raises(UsageError, match=r"past the model's positions: .*=\(5, 5\)"):
+        task.get_batch_iterator(task.dataset("valid"), 99, max_positions=model.max_positions())
+
+
 def test_the_loss_adds_each_head(zoo):
     task, model = zoo.build("everything --target-factor-weight 0.5 --length-ratio-weight 3")
     batch = zoo.training_batch(task, [0, 19])

@@ -14,6 +14,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from fairseq_plugin.errors import UsageError
+from fairseq_plugin.notices import warn
+
+FLAGS = {"factor_loss": "--target-factor-weight", "length_ratio_loss": "--length-ratio-weight"}
 
 
 @dataclass
@@ -37,7 +40,7 @@ class ExtendedCriterion(LabelSmoothedCrossEntropyCriterion):
             "length_ratio_loss": cfg.length_ratio_weight,
         }
         if not all(0 <= weight < math.inf for weight in self.weights.values()):
-            raise UsageError("--target-factor-weight and --length-ratio-weight must be 0 or more")
+            raise UsageError(f"{' and '.join(FLAGS.values())} must be 0 or more")
         self._parts: dict[str, Tensor] = {}
 
     def forward(self, model: Any, sample: Any, reduce: bool = True) -> tuple[Tensor, int, Any]:
@@ -58,6 +61,9 @@ class ExtendedCriterion(LabelSmoothedCrossEntropyCriterion):
         for ratio in extra.get("length_ratio", []):
             wanted = sample["target"].ne(pad).sum(1) / sample["net_input"]["src_lengths"]
             parts["length_ratio_loss"] = (ratio.float() - wanted).square().sum()
+        for name, flag in FLAGS.items():
+            if name not in parts and self.weights[name] != 1:
+                warn(f"{flag}: no effect, since the model has no such output")
         self._parts = {name: part.detach() for name, part in parts.items()}
         return loss + sum(self.weights[name] * part for name, part in parts.items()), nll_loss
 

@@ -48,7 +48,7 @@ class ExtendedEncoder(TransformerEncoderBase):
             if src_factors is None:
                 raise UsageError(
                     f"the model reads source factors ({', '.join(self.factor_names)}), and got "
-                    "none: they need --task factored_translation"
+                    "none: --task factored_translation reads them, from a subset or --input-file"
                 )
             words = self.embed_tokens(src_tokens) if token_embeddings is None else token_embeddings
             token_embeddings = self.join_factors(words, src_factors)

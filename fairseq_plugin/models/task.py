@@ -77,6 +77,14 @@ class FactoredTranslationTask(TranslationTask):
         if source or target:
             self.datasets[split] = FactoredDataset(pairs, source, target)
 
+    def filter_indices_by_size(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().filter_indices_by_size(*args, **kwargs)
+        except Exception as error:  # fairseq raises no narrower class
+            if not str(error).startswith("Size of sample"):
+                raise
+            raise UsageError(f"a sentence is past the model's positions: {error}") from error
+
     def split_factors(self, line: str) -> tuple[str, list[str] | None]:
         """The text of a `word|f1|f2` line, and each factor's symbols. None if it has none.
 
