@@ -1,5 +1,6 @@
 """Each option, trained by fairseq-train, and decoded as the full forward pass would have it."""
 
+import functools
 import json
 
 import pytest
@@ -11,6 +12,13 @@ from zoo import assert_same, decode
 
 TRAINING = "--cpu --optimizer adam --lr 0.02 --max-epoch 1 --batch-size 4 --num-workers 0"
 TRAINING += " --required-batch-size-multiple 1 --no-epoch-checkpoints --no-save-optimizer-state"
+# Every option is in one of these. Each command takes seconds to read its flags.
+TRAINED = [
+    "everything",
+    f"source_concat {OPTIONS['clip']} {OPTIONS['one_band']}",
+    f"target_factors {OPTIONS['raise']}",
+    f"relative {OPTIONS['adaptive_input']} {OPTIONS['length_ratio']}",
+]
 # At least 6 tokens, which passes the end of the tables that clip and wrap.
 LENGTHS = {"min_len": 6, "max_len_b": 9}
 
@@ -20,10 +28,10 @@ def zoo(tmp_path_factory):
     return ExtendedZoo(tmp_path_factory.mktemp("zoo"))
 
 
-@pytest.fixture(scope="module", params=[name for name in OPTIONS if name != "extended"])
-def trained(request, zoo):
-    folder = zoo.folder / request.param
-    words = [zoo.data, *zoo.flags(request.param), *TRAINING.split(), "--save-dir", folder]
+@functools.cache
+def trained(zoo, name):
+    folder = zoo.folder / name.split()[0]
+    words = [zoo.data, *zoo.flags(name), *TRAINING.split(), "--save-dir", folder]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("sys.argv", ["fairseq-train", *map(str, words)])
         patch.setattr(checkpoint_utils.save_checkpoint, "best", 1e9, raising=False)
@@ -33,17 +41,24 @@ def trained(request, zoo):
     return path, task, model.eval()
 
 
-def test_every_new_weight_gets_a_gradient(zoo, trained):
-    _, task, model = trained
-    cfg = checkpoint_utils.load_checkpoint_to_cpu(trained[0])["cfg"]
-    task.build_criterion(cfg.criterion)(model, zoo.training_batch(task))[0].backward()
-    unused = [name for name, each in model.named_parameters() if each.grad is None]
-    assert [name for name in unused if ".layers." not in name] == []  # fairseq's stale copies
+@pytest.fixture(scope="module", params=[*OPTIONS, *(f"trained {name}" for name in TRAINED)])
+def case(request, zoo):
+    """A task and its model: a random one for each option alone, and then the trained ones."""
+    name = request.param.removeprefix("trained ")
+    return zoo.build(name) if name == request.param else trained(zoo, name)[1:]
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_every_new_weight_gets_a_gradient(zoo, name):
+    task, model = zoo.build(name)
+    task.build_criterion(model.training_args)(model, zoo.training_batch(task))[0].backward()
+    unused = [key for key, each in model.named_parameters() if each.grad is None]
+    assert [key for key in unused if ".layers." not in key] == []  # fairseq's stale copies
 
 
 @torch.no_grad()
-def test_steps_equal_the_full_pass(zoo, trained):
-    _, task, model = trained
+def test_steps_equal_the_full_pass(zoo, case):
+    task, model = case
     batch = zoo.training_batch(task)
     net_input, is_real = batch["net_input"], batch["target"] != 1
     logits, extra = model(**net_input)
@@ -57,8 +72,8 @@ def test_steps_equal_the_full_pass(zoo, trained):
 
 
 @torch.no_grad()
-def test_padding_changes_nothing(zoo, trained):
-    _, task, model = trained
+def test_padding_changes_nothing(zoo, case):
+    task, model = case
     alone = model.encoder.forward_torchscript(zoo.sample_for(task, slice(12, 13))["net_input"])
     for left_pad in (True, False):
         net_input = zoo.sample_for(task, left_pad=left_pad)["net_input"]
@@ -72,8 +87,8 @@ def test_padding_changes_nothing(zoo, trained):
 
 @pytest.mark.parametrize("search", [{"beam": 3}, {"generator": "greedy"}], ids=["beam", "greedy"])
 @torch.no_grad()
-def test_both_engines_equal_the_full_pass(zoo, trained, search):
-    _, task, model = trained
+def test_both_engines_equal_the_full_pass(zoo, case, search):
+    task, model = case
     sample = zoo.sample_for(task, slice(0, 20, 5))
     fast, generic = (
         decode(task, [model], sample, engine=engine, **search, **LENGTHS)
@@ -99,12 +114,13 @@ def test_both_engines_equal_the_full_pass(zoo, trained, search):
         scores = logits[0].log_softmax(1).gather(1, tokens[:, None])[:, 0]
         torch.testing.assert_close(best["positional_scores"], scores, atol=1e-4, rtol=1e-4)
         for (symbols, stream), logits in zip(streams, extra["factor_logits"], strict=True):
-            chosen = logits[0, 1:, symbols.nspecial :].argmax(1) + symbols.nspecial
+            chosen = logits[0, 1:].argmax(1)
             assert stream[: len(chosen)] == [symbols[each] for each in chosen]
 
 
-def test_the_command_decodes_it(zoo, trained, run):
-    path, task, model = trained
+@pytest.mark.parametrize("name", TRAINED)
+def test_the_command_decodes_it(zoo, run, name):
+    path, task, model = trained(zoo, name)
     flags = ["--task", task.cfg._name, "--min-len", 6, "--max-len-b", 9, "--engine", "fast"]
     lines = [line.split("\t") for line in run("generate", zoo.data, "--path", path, *flags)]
     printed = {int(line[0][2:]): line[2] for line in lines if line[0].startswith("H-")}
@@ -119,7 +135,15 @@ def test_factors_in_text_and_json(zoo, run, tmp_path):
     pairs = list(zip(*streams, strict=True))
     lines = [" ".join(map("|".join, zip(a.split(), b.split(), strict=True))) for a, b in pairs]
     records = [json.dumps({"text": text, "factors": [tags]}) for text, tags in pairs]
-    flags = ["--path", zoo.path("everything"), "--task", "factored_translation", "--max-len-b", 9]
+    flags = [
+        "--path",
+        trained(zoo, "everything")[0],
+        "--task",
+        "factored_translation",
+        "--max-len-b",
+        9,
+    ]
+    flags += ["--min-len", 2]
     outputs = []
     for name, content in [("in.txt", lines), ("in.jsonl", records)]:
         (tmp_path / name).write_text("\n".join(content))
@@ -130,3 +154,15 @@ def test_factors_in_text_and_json(zoo, run, tmp_path):
         columns = (record[key].split() for key in ("translation", "factor1", "factor2"))
         assert line.split() == list(map("|".join, zip(*columns, strict=True)))
     assert any(outputs[0])
+
+
+def test_the_length_ratio_feeds_the_brevity_penalty(zoo):
+    task, model = zoo.build("length_ratio")
+    with torch.no_grad():
+        model.encoder.length_ratio[2].bias += 3  # so that every hypothesis falls short
+    sample = zoo.sample(slice(1))
+    ratio = model.encoder(**sample["net_input"])["length_ratio"][0].item()
+    constant = {"brevity_penalty_type": "constant", "brevity_penalty_constant_length_ratio": ratio}
+    learned = decode(task, [model], sample, brevity_penalty_type="learned")
+    assert_same(learned, decode(task, [model], sample, **constant))
+    assert learned[0][0]["score"] < decode(task, [model], sample)[0][0]["score"]

@@ -47,8 +47,13 @@ class FactoredTranslationTask(TranslationTask):
         return self._factors[side]
 
     def build_model(self, cfg: Any, from_checkpoint: bool = False) -> Any:
-        self._is_decoding = from_checkpoint
         model = super().build_model(cfg, from_checkpoint)
+        self.adopt(model, from_checkpoint)
+        return model
+
+    def adopt(self, model: Any, from_checkpoint: bool = True) -> None:
+        """Take on the model's factors."""
+        self._is_decoding = from_checkpoint
         self._has_plain_model |= not isinstance(model.encoder, ExtendedEncoder)
         for side, stack in zip(SIDES, (model.encoder, model.decoder), strict=True):
             names, known = getattr(stack, "factor_names", []), self._factors.setdefault(side, {})
@@ -62,7 +67,6 @@ class FactoredTranslationTask(TranslationTask):
                 self._factors[side] = own
         if self._has_plain_model and any(self._factors.values()):
             raise UsageError("a model with factors can join only other extended transformers")
-        return model
 
     def load_dataset(self, split: str, epoch: int = 1, combine: bool = False, **more: Any) -> None:
         super().load_dataset(split, epoch, combine, **more)
