@@ -41,7 +41,15 @@ def refused(zoo, run, monkeypatch):
         ("--constraints", "--constraints reads phrases from fairseq-interactive's input"),
         ("--generator beam --score-reference", "--generator beam does not cover --score-reference"),
         ("--generator stock --engine fast", "fairseq's own generator has no --engine"),
-        ("--match-source-len --ensemble-mode logprobs", "--match-source-len, and fairseq's own"),
+        ("--diversity-rate 1 --ensemble-mode logprobs", "--diversity-rate, and fairseq's own"),
+        ("--generator stock --ban-unk", "fairseq's own generator has no --ban-unk"),
+        ("--generator greedy --search-style sockeye", "--search-style needs --generator beam"),
+        ("--post-eos-penalty -1", "--post-eos-penalty needs --search-style caffe2"),
+        ("--search-style caffe2 --num-steps 5000", "more than the model's 1024 positions"),
+        ("--shortlist-topk -1", "--shortlist-topk cannot be negative"),
+        ("--shortlist nowhere", "cannot read nowhere"),
+        ("--start-token nope", "--start-token nope is not in the dictionary"),
+        ("--quantize int8 --engine generic", "--quantize int8 needs a model on the fast engine"),
         ("--ensemble-weights 1,2", "2 number(s) for 1 model(s)"),
         ("--ensemble-weights x", "--ensemble-weights x is not a list of numbers"),
         ("--ensemble-weights 0", "not all zero"),
@@ -61,7 +69,7 @@ def test_models_that_do_not_suit(zoo, refused):
     assert lstm == "--engine fast cannot run model 2: its decoder is a LSTMDecoder"
     mbart = f"--path {zoo.path('mbart')} --task translation_from_pretrained_bart --langs xx,yy"
     assert "task's generator has no --sampling" in refused(
-        *mbart.split(), "--sampling", "--nbest", 5
+        *mbart.split(), "--sampling", "--nbest", 5, "--generator", "stock"
     )
     assert "only fairseq-generate" in refused("--score-reference", command="interactive")
     assert "is not a language model" in refused("--lm-path", zoo.path("lstm"), "--lm-weight", 1)

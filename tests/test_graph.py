@@ -11,6 +11,7 @@ from zoo import assert_same, build, decode
 
 from fairseq_plugin import kernels
 from fairseq_plugin.generators import assembly, cache, samples
+from fairseq_plugin.generators.attributes import settings_of
 from fairseq_plugin.kernels import in_pytorch, native
 from fairseq_plugin.scorers.mixture import Mixture
 from fairseq_plugin.scorers.source import source_width
@@ -20,29 +21,6 @@ from fairseq_plugin.search.state import Batch, Capacity, Goal, Window
 EVERY_RULE = {"unkpen": 0.5, "min_len": 2, "no_repeat_ngram_size": 2, "temperature": 0.9}
 EVERY_RULE |= {"max_len_a": 1.0, "max_len_b": 3, "beam": 3, "lm_weight": 0.3}
 KEYS = ("score", "positional_scores", "attention")
-
-
-@pytest.fixture
-def use_graphs(monkeypatch):
-    """Call it to send later batches through imitated graphs. It returns the runners made."""
-
-    def switch():
-        runners = []
-        imitate_cuda(monkeypatch)
-        monkeypatch.setattr(in_pytorch, "_is_tuned", lambda _: False)
-        monkeypatch.setattr(native, "is_available", lambda: False)  # a replay misses them
-        monkeypatch.setattr(torch, "inference_mode", lambda _: torch.no_grad())
-        # Any kernels but PyTorch's own module are taken for Triton's, and so get a graph.
-        monkeypatch.setattr(kernels, "for_device", lambda *_: mock.Mock(wraps=in_pytorch))
-        monkeypatch.setattr(
-            assembly,
-            "GraphRunner",
-            lambda search: runners.append(GraphRunner(search)) or runners[-1],
-        )
-        cache._caches.clear()
-        return runners
-
-    return switch
 
 
 @pytest.mark.parametrize("mode", ["probs", "logprobs"])
@@ -169,7 +147,7 @@ def full_search(zoo, device):
     batch = Batch(encodings, source_width(encodings[0]), [Goal(9, (5, 5))] * 4, 2)
     members = [assembly.Member(each.to(device), cache.take_weights(each)) for each in members]
     capacity = Capacity(4, 3, 16, 16, 4, torch.device(device))
-    settings = generator._settings()
+    settings = settings_of(generator)
     scorer = assembly.build_scorer(members, settings, capacity)
     return assembly.build_search(scorer, settings, capacity), batch, Window(0, 15, 16)
 

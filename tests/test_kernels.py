@@ -48,8 +48,8 @@ def assert_near(actual, expected, dtype):
     torch.testing.assert_close(actual.float(), expected, atol=tolerance, rtol=tolerance)
 
 
-@pytest.mark.parametrize("shares_cells", [False, True])
-def test_attend(kernels, dtype, shares_cells):
+@pytest.mark.parametrize(("shares_cells", "has_bias"), [(False, True), (True, False)])
+def test_attend(kernels, dtype, shares_cells, has_bias):
     heads, head_width, beam_size, lengths = 2, 12, 3, torch.tensor([1, 32, 45])
     width = heads * head_width
     queries = torch.randn(9, 3 * width, dtype=dtype)[:, :width]
@@ -57,13 +57,18 @@ def test_attend(kernels, dtype, shares_cells):
     cells = torch.rand(3, 1 if shares_cells else beam_size, 500).argsort()[:, :, :48].sort().values
     cells = cells.expand(3, beam_size, -1)
 
-    mixed = kernels.attend(queries, memory, kernels.plan_attention(cells, lengths, heads, memory))
+    bias = torch.randn(48, heads) if has_bias else None
+
+    plan = kernels.plan_attention(cells, lengths, heads, memory, bias)
+    mixed = kernels.attend(queries, memory, plan)
 
     for row, query in enumerate(queries.float()):
         sentence = row // beam_size
         seen = memory[cells[sentence, row % beam_size, : lengths[sentence]]].float()
         keys, values = seen.view(-1, 2, heads, head_width).permute(1, 2, 0, 3)
-        expected = functional.scaled_dot_product_attention(query.view(heads, 1, -1), keys, values)
+        mask = bias[: len(seen)].flip(0).T.unsqueeze(1) if has_bias else None
+        query = query.view(heads, 1, -1)
+        expected = functional.scaled_dot_product_attention(query, keys, values, mask)
         assert_near(mixed[row], expected.flatten(), dtype)
 
 

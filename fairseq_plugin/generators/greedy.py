@@ -9,7 +9,8 @@ from torch import Tensor
 
 from fairseq_plugin.errors import UsageError
 from fairseq_plugin.generators import ctc, samples
-from fairseq_plugin.generators.beam import BeamGenerator, replaceable_stock
+from fairseq_plugin.generators.beam import BeamGenerator
+from fairseq_plugin.generators.takeover import replaceable_stock
 from fairseq_plugin.generators.registry import GeneratorRequest, register_generator
 from fairseq_plugin.notices import warn
 from fairseq_plugin.search.rules import Rule
@@ -60,7 +61,11 @@ class GreedyGenerator(BeamGenerator):
                 raise UsageError("decoding for validation needs the sample's target")
             shape = (*sample["target"].shape, self.vocab_size)
             log_probs = torch.full(shape, -math.log(self.vocab_size), device=device)
-            results = self._search(sample, None, None, bos_token, [_Record(log_probs)])
+
+            def limit(encoding: Any) -> int:
+                return max(_encoder_length(encoding), shape[1])
+
+            results = self._search(sample, None, None, bos_token, [_Record(log_probs)], limit)
         else:
             results = self._search(sample, None, None, bos_token)
         best = [hypotheses[0] for hypotheses in results]
@@ -71,14 +76,6 @@ class GreedyGenerator(BeamGenerator):
             rows = [torch.zeros_like(any_one[:1]) if each is None else each for each in attended]
             attention = _stacked(rows, 0).mT.to(device)
         return Decoded(tokens.to(device), log_probs, attention)
-
-    def _plain_goals(
-        self, sample: dict[str, Any], encodings: Sequence[Any], observers: Sequence[Rule]
-    ) -> list[Goal]:
-        if not observers:
-            return super()._plain_goals(sample, encodings, observers)
-        limit = max(_encoder_length(encodings[0]), sample["target"].size(1))
-        return [Goal(min(limit, self._longest()))] * len(sample["target"])
 
 
 class _Record(Rule):
