@@ -39,9 +39,11 @@ lint: $(call needs,lint)
 	$(RUN) -m mypy
 	lint-imports
 
-# Even an editable install holds copies of the .pth file, the user-dir and the configs.
+# Even an editable install holds copies of the .pth file, the user-dir and the configs, and
+# builds the native kernels.
 $(VENV)/.installed-plugin: pyproject.toml fairseq_plugin.pth user_dir/__init__.py \
-		$(shell find configs -type f)
+		$(shell find configs -type f) hatch_build.py \
+		$(wildcard $(addprefix fairseq_plugin/kernels/native/,*.cpp *.h sources.py))
 	$(PYTHON) scripts/set_up.py $(VENV) plugin
 	@touch $@
 

@@ -83,5 +83,3 @@ def use_graphs(monkeypatch):
         return runners
 
     return switch
-
-

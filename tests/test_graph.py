@@ -6,16 +6,15 @@ from unittest import mock
 
 import pytest
 import torch
-from replay import CapturedKernel, Graph, capture, imitate_cuda
+from replay import CapturedKernel, Graph, capture
 from zoo import assert_same, build, decode
 
 from fairseq_plugin import kernels
 from fairseq_plugin.generators import assembly, cache, samples
 from fairseq_plugin.generators.attributes import settings_of
-from fairseq_plugin.kernels import in_pytorch, native
+from fairseq_plugin.kernels import in_pytorch
 from fairseq_plugin.scorers.mixture import Mixture
 from fairseq_plugin.scorers.source import source_width
-from fairseq_plugin.search.runners import GraphRunner
 from fairseq_plugin.search.state import Batch, Capacity, Goal, Window
 
 EVERY_RULE = {"unkpen": 0.5, "min_len": 2, "no_repeat_ngram_size": 2, "temperature": 0.9}

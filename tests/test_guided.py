@@ -77,7 +77,9 @@ def test_all_at_once_on_both_engines_at_any_batch_and_in_a_graph(zoo, files, use
     assert all(words(zoo, each).startswith("w9 w9") for each in whole[2])
     assert max(len(zoo.dictionary.string(each["tokens"]).split()) for each in whole[2]) <= 5
 
-    assert_same(seeded(task, models, guided_sample(zoo, batches[0]), engine="generic", **flags), whole)
+    assert_same(
+        seeded(task, models, guided_sample(zoo, batches[0]), engine="generic", **flags), whole
+    )
     for rows in batches[1:]:
         assert_same(seeded(task, models, guided_sample(zoo, rows), **flags), whole[rows])
     runners = use_graphs()
@@ -99,7 +101,9 @@ def test_a_shortlist_is_a_model_with_only_those_outputs(zoo, files, engine):
 
 def test_a_lexicon_gives_each_sentence_its_own_words(zoo, files):
     flags = {"shortlist": files["lexicon"], "shortlist_topk": 1}
-    for line, outputs in zip(zoo.lines["xx"], texts(decode(*zoo.load("postnorm"), zoo.sample(), **flags)), strict=True):
+    for line, outputs in zip(
+        zoo.lines["xx"], texts(decode(*zoo.load("postnorm"), zoo.sample(), **flags)), strict=True
+    ):
         own = {4 + 3 * WORDS.index(word) % 20 for word in line.split()}
         assert {token for output in outputs for token in output} <= own | {0, 2, 3}
 
@@ -108,7 +112,9 @@ def test_match_source_len_finds_stocks_best(zoo):
     task, models = zoo.load("postnorm")
     for row in (0, 9, 19):
         sample, flags = zoo.sample(slice(row, row + 1)), {"match_source_len": True}
-        (ours,), (theirs,) = (decode(task, models, sample, generator=g, **flags) for g in ("beam", "stock"))
+        (ours,), (theirs,) = (
+            decode(task, models, sample, generator=g, **flags) for g in ("beam", "stock")
+        )
         assert_same([ours[:1]], [theirs[:1]])
         assert {len(each["tokens"]) for each in ours} == {sample["net_input"]["src_tokens"].size(1)}
 
@@ -156,12 +162,17 @@ def translate(zoo, run, tmp_path):
     return run_on
 
 
-def test_a_line_that_asks_the_impossible_is_named_and_the_others_are_decoded(translate, files, caplog):
+def test_a_line_that_asks_the_impossible_is_named_and_the_others_are_decoded(
+    translate, files, caplog
+):
     causes = {
         "the unknown word 'nope'": {"constraints": ["w1 nope"]},
         "the unknown word '</s>'": {"target_prefix": "</s>"},
         "9 tokens do not fit the length limit of 8": {"constraints": ["w1 w2 w3"] * 3},
-        "2 tokens do not fit the length limit of 1": {"target_prefix": "w1 w2", "max_output_length": 1},
+        "2 tokens do not fit the length limit of 1": {
+            "target_prefix": "w1 w2",
+            "max_output_length": 1,
+        },
         "restrict_lexicon 'many' is unknown (--shortlist names few)": {"restrict_lexicon": "many"},
         "avoid must be a string or a list of strings": {"avoid": [1]},
         "max_output_length '3' is not a whole number": {"max_output_length": "3"},
@@ -195,7 +206,7 @@ def test_a_prefix_and_a_start_anchor_come_after_the_language_tag(translate):
 
 
 def test_guidance_is_refused_where_it_would_be_lost(translate):
-    with pytest.raises(UsageError, match="line 2: .*avoid.* needs --generator beam or greedy"):
+    with pytest.raises(UsageError, match=r"line 2: .*avoid.* needs --generator beam or greedy"):
         translate([{}, {"avoid": ["w1"]}], "--generator", "stock")
 
 
@@ -206,7 +217,9 @@ def test_samples_are_the_same_at_any_batch_size_and_shard_count(translate):
 
     whole = samples("--seed", 5)
     assert len(set(map(tuple, whole))) == 6
-    assert samples("--seed", 5, "--batch-size", 1, "--num-shards", 2, "--shard-id", 1) == whole[1::2]
+    assert (
+        samples("--seed", 5, "--batch-size", 1, "--num-shards", 2, "--shard-id", 1) == whole[1::2]
+    )
     assert samples("--seed", 6) != whole
 
 

@@ -1,37 +1,17 @@
 """Reads a generator's attributes. That happens on each call, since scripts change them."""
 
-import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from fairseq import search
-from fairseq.sequence_generator import (
-    EnsembleModel,
-    EnsembleModelWithAlignment,
-    SequenceGenerator,
-    SequenceGeneratorWithAlignment,
-)
-from torch import Tensor
 
-from fairseq_plugin.errors import UnsupportedError, UsageError
-from fairseq_plugin.generators import assembly, cache, engines, failures, samples
-from fairseq_plugin.generators.goals import Goals, sentences_of
-from fairseq_plugin.generators.guide import guide_of
+from fairseq_plugin.errors import UsageError
+from fairseq_plugin.generators import samples
 from fairseq_plugin.generators.parts import Settings
-from fairseq_plugin.generators.registry import GeneratorRequest, register_generator
-from fairseq_plugin.generators.results import Results
-from fairseq_plugin.kernels.linear import Route
-from fairseq_plugin.notices import notice, warn
+from fairseq_plugin.notices import warn
 from fairseq_plugin.options import GenerationOptions
-from fairseq_plugin.options.guided import GUIDED_NAMES
-from fairseq_plugin.scorers.admission import obstacle
-from fairseq_plugin.scorers.generic import shared_factor_dictionaries
-from fairseq_plugin.scorers.source import source_width
 from fairseq_plugin.search.endings import Ranking
-from fairseq_plugin.search.rules import Rule
-from fairseq_plugin.search.state import Batch, Goal
-from fairseq_plugin.search.step import Outcome
+from fairseq_plugin.search.state import Goal
 
 
 def settings_of(generator: Any) -> Settings:
@@ -74,10 +54,7 @@ def settings_of(generator: Any) -> Settings:
     )
 
 
-
-
-def plain_goals(generator: Any, sample: dict[str, Any], encodings: Sequence[Any]
-) -> list[Goal]:
+def plain_goals(generator: Any, sample: dict[str, Any], encodings: Sequence[Any]) -> list[Goal]:
     """What the flags ask of each sentence."""
     lengths = samples.source_lengths(sample["net_input"], generator.pad)
     limits = [int(generator.max_len_a * length + generator.max_len_b) for length in lengths]
@@ -106,9 +83,9 @@ def plain_goals(generator: Any, sample: dict[str, Any], encodings: Sequence[Any]
     ]
 
 
-
 def fuses_lm(generator: Any) -> bool:
     return generator.lm_model is not None and generator.lm_weight != 0
+
 
 def longest(generator: Any) -> int:
     """The most tokens before EOS that the models have positions for."""
@@ -117,7 +94,6 @@ def longest(generator: Any) -> int:
         table = getattr(getattr(generator.lm_model, "decoder", None), "embed_positions", None)
         positions = min(positions, getattr(table, "max_positions", positions))
     return int(positions) - 1
-
 
 
 def _length_ratios(options: GenerationOptions, encodings: Sequence[Any], count: int) -> list[float]:

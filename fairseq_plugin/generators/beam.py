@@ -5,37 +5,32 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from fairseq import search
 from fairseq.sequence_generator import (
-    EnsembleModel,
-    EnsembleModelWithAlignment,
     SequenceGenerator,
-    SequenceGeneratorWithAlignment,
 )
 from torch import Tensor
 
-from fairseq_plugin.errors import UnsupportedError, UsageError
+from fairseq_plugin.errors import UsageError
 from fairseq_plugin.generators import assembly, cache, engines, failures, samples
+from fairseq_plugin.generators.attributes import fuses_lm, longest, plain_goals, settings_of
 from fairseq_plugin.generators.goals import Goals, sentences_of
 from fairseq_plugin.generators.guide import guide_of
-from fairseq_plugin.generators.parts import Settings
 from fairseq_plugin.generators.registry import GeneratorRequest, register_generator
 from fairseq_plugin.generators.results import Results
-from fairseq_plugin.kernels.linear import Route
-from fairseq_plugin.generators.attributes import fuses_lm, longest, plain_goals, settings_of
 from fairseq_plugin.generators.takeover import OWN_SEARCHES, foreign_part, replaceable_stock
-from fairseq_plugin.notices import notice, warn
-from fairseq_plugin.options import GenerationOptions
+from fairseq_plugin.kernels.linear import Route
+from fairseq_plugin.notices import notice
 from fairseq_plugin.options.guided import GUIDED_NAMES
 from fairseq_plugin.scorers.admission import obstacle
 from fairseq_plugin.scorers.generic import shared_factor_dictionaries
 from fairseq_plugin.scorers.source import source_width
-from fairseq_plugin.search.endings import Ranking
 from fairseq_plugin.search.rules import Rule
 from fairseq_plugin.search.state import Batch, Goal
 from fairseq_plugin.search.step import Outcome
 
 NEED_TOKENS = ("print_alignment", "match_source_len")
+
+
 @register_generator("beam", auto=True)
 def build_beam(request: GeneratorRequest) -> "BeamGenerator":
     return BeamGenerator(replaceable_stock(request, "beam"), request)
@@ -57,9 +52,7 @@ class BeamGenerator(SequenceGenerator):
         self.results = Results(request.task, self.eos, options.print_alignment, factors)
         engines.choose_fast(self._named_models(), options.engine, obstacle)
         if self.min_len > (most := longest(self)):
-            raise UsageError(
-                f"--min-len {self.min_len} is more than the model's limit of {most}"
-            )
+            raise UsageError(f"--min-len {self.min_len} is more than the model's limit of {most}")
         if options.num_steps > most + 1:
             raise UsageError(f"--num-steps is more than the model's {most + 1} positions")
         if options.sampling_topk > self.vocab_size:
@@ -96,7 +89,8 @@ class BeamGenerator(SequenceGenerator):
         constraints: Tensor | None,
         start_token: int | None,
         observers: Sequence[Rule] = (),
-        limit: Callable[[Any], int] | None = None,  # from the first encoding, in place of the flags'
+        limit: Callable[[Any], int]
+        | None = None,  # from the first encoding, in place of the flags'
     ) -> list[list[dict[str, Any]]]:
         source = samples.source(sample["net_input"])
         if flags := not samples.is_text(source) and self.options.changed(*NEED_TOKENS):
@@ -114,7 +108,11 @@ class BeamGenerator(SequenceGenerator):
                 settings_of(self),
             )
             encodings = [member.encode(sample["net_input"]) for member in members]
-            plain = plain_goals(self, sample, encodings) if limit is None else [Goal(min(limit(encodings[0]), longest(self)))] * len(source)
+            plain = (
+                plain_goals(self, sample, encodings)
+                if limit is None
+                else [Goal(min(limit(encodings[0]), longest(self)))] * len(source)
+            )
             sentences = sentences_of(sample, sources, plain, prefix, constraints, self.pad)
             goals = Goals(sentences, self.guide, settings, longest(self))
             widths = (source_width(e) for e, m in zip(encodings, members, strict=True) if m.cache)
@@ -160,4 +158,3 @@ class BeamGenerator(SequenceGenerator):
             assembly.Member(model, prepare(model, route) if fast else None)
             for (_, model), fast in zip(named, is_fast, strict=True)
         ]
-

@@ -1,6 +1,7 @@
 """What is kept for a model between calls: its arranged weights, and a search with its graphs."""
 
 import threading
+from collections import Counter
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -10,16 +11,16 @@ from torch import nn
 from fairseq_plugin.kernels.linear import Route
 from fairseq_plugin.scorers.admission import has_plain_encoder
 from fairseq_plugin.scorers.encoder import TransformerEncoder
-from fairseq_plugin.scorers.weights import DecoderWeights
+from fairseq_plugin.scorers.weights import DecoderWeights, Release
 from fairseq_plugin.search.runners import Runner
 from fairseq_plugin.search.state import Capacity
 
 
 class ModelCache:
-    def __init__(self, model: Any, route: Route, fingerprint: object):
-        self.weights = DecoderWeights(model.decoder, route)
+    def __init__(self, model: Any, route: Route, fingerprint: object, release: Release | None = None):
+        self.weights = DecoderWeights(model.decoder, route, release)
         self.encoder = (
-            TransformerEncoder(model.encoder, route) if has_plain_encoder(model) else None
+            TransformerEncoder(model.encoder, route, release) if has_plain_encoder(model) else None
         )
         self.fingerprint = fingerprint
         # A search is filed under its first model, and its buffers serve one thread at a time.
@@ -47,14 +48,15 @@ def cache_of(model: Any, route: Route = "best") -> ModelCache:
 
 def take_weights(model: Any, route: Route = "best") -> ModelCache:
     """Arrange the weights and free the originals. fairseq cannot run the model after this."""
-    cache = ModelCache(model, route, fingerprint=None)
-    parts = _fast_parts(model)
-    others = nn.ModuleList(child for child in model.children() if child not in parts)
-    still_used = {id(parameter) for parameter in others.parameters()}
-    for parameter in nn.ModuleList(part.layers for part in parts).parameters():
-        if id(parameter) not in still_used:
-            parameter.data = parameter.new_empty(0)
-    return cache
+    users = Counter(id(each) for _, each in model.named_parameters(remove_duplicate=False))
+
+    def release(layer: nn.Module) -> None:
+        for _, parameter in layer.named_parameters(remove_duplicate=False):
+            users[id(parameter)] -= 1
+            if not users[id(parameter)]:
+                parameter.data = parameter.new_empty(0)
+
+    return ModelCache(model, route, None, release)
 
 
 def _fast_parts(model: Any) -> list[Any]:

@@ -1,7 +1,6 @@
 """`--generator greedy`: the likeliest token at each step, and Espresso's `decode` call."""
 
 import math
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,12 +9,12 @@ from torch import Tensor
 from fairseq_plugin.errors import UsageError
 from fairseq_plugin.generators import ctc, samples
 from fairseq_plugin.generators.beam import BeamGenerator
-from fairseq_plugin.generators.takeover import replaceable_stock
 from fairseq_plugin.generators.registry import GeneratorRequest, register_generator
+from fairseq_plugin.generators.takeover import replaceable_stock
 from fairseq_plugin.notices import warn
 from fairseq_plugin.search.rules import Rule
 from fairseq_plugin.search.scores import Scores
-from fairseq_plugin.search.state import Batch, Beam, Goal, Window
+from fairseq_plugin.search.state import Batch, Beam, Window
 from fairseq_plugin.search.trellis import Trellis
 
 

@@ -1,10 +1,6 @@
 """Whether our search can stand in for the generator that a task builds."""
 
-import contextlib
-from collections.abc import Callable, Sequence
-from typing import Any
 
-import torch
 from fairseq import search
 from fairseq.sequence_generator import (
     EnsembleModel,
@@ -12,26 +8,10 @@ from fairseq.sequence_generator import (
     SequenceGenerator,
     SequenceGeneratorWithAlignment,
 )
-from torch import Tensor
 
-from fairseq_plugin.errors import UnsupportedError, UsageError
-from fairseq_plugin.generators import assembly, cache, engines, failures, samples
-from fairseq_plugin.generators.goals import Goals, sentences_of
-from fairseq_plugin.generators.guide import guide_of
-from fairseq_plugin.generators.parts import Settings
-from fairseq_plugin.generators.registry import GeneratorRequest, register_generator
-from fairseq_plugin.generators.results import Results
-from fairseq_plugin.kernels.linear import Route
-from fairseq_plugin.notices import notice, warn
-from fairseq_plugin.options import GenerationOptions
-from fairseq_plugin.options.guided import GUIDED_NAMES
-from fairseq_plugin.scorers.admission import obstacle
-from fairseq_plugin.scorers.generic import shared_factor_dictionaries
-from fairseq_plugin.scorers.source import source_width
-from fairseq_plugin.search.endings import Ranking
-from fairseq_plugin.search.rules import Rule
-from fairseq_plugin.search.state import Batch, Goal
-from fairseq_plugin.search.step import Outcome
+from fairseq_plugin.errors import UnsupportedError
+from fairseq_plugin.generators import samples
+from fairseq_plugin.generators.registry import GeneratorRequest
 
 NOT_COVERED = ("score_reference", "diverse_beam_groups", "diversity_rate")
 # Ours, in any combination. fairseq would refuse to build a generator with two of them.
@@ -72,5 +52,3 @@ def foreign_part(generator: SequenceGenerator) -> str | None:
     if getattr(generator, "token_indices_to_suppress", None) is not None:
         return "tokens_to_suppress"
     return None
-
-

@@ -7,13 +7,13 @@ from torch.nn import functional
 
 from fairseq_plugin import kernels
 from fairseq_plugin.kernels.linear import Route
-from fairseq_plugin.scorers.weights import Embedding, Layers
+from fairseq_plugin.scorers.weights import Embedding, Layers, Release
 
 
 class TransformerEncoder:
-    def __init__(self, encoder: Any, route: Route = "best"):
+    def __init__(self, encoder: Any, route: Route = "best", release: Release | None = None):
         self.embedding = Embedding(encoder, route)
-        self.layers = Layers(encoder, route)
+        self.layers = Layers(encoder, route, release)
         self.pad: int = encoder.padding_idx
         self.positions = self.embedding.positions(0)
 

@@ -35,6 +35,8 @@ class FeedForward(NamedTuple):
 
 
 Block = SelfAttention | SourceAttention | FeedForward
+# Called on each layer once it is arranged, so that two copies of all the weights never coexist.
+Release = Callable[[nn.Module], None]
 
 
 class Embedding:
@@ -80,9 +82,13 @@ class Embedding:
 class Layers:
     """An encoder's or a decoder's layers, as one list of blocks."""
 
-    def __init__(self, module: Any, route: Route = "best"):
+    def __init__(self, module: Any, route: Route = "best", release: Release | None = None):
         self.heads: int = module.layers[0].self_attn.num_heads
-        pairs = (pair for layer in module.layers for pair in _blocks(layer, route))
+        pairs = []
+        for layer in module.layers:
+            pairs += _blocks(layer, route)
+            if release:
+                release(layer)
         blocks, norms = zip(*pairs, strict=True)
         # Each block is paired with the norm that follows its residual sum, so that the two can
         # be fused. In a pre-norm model that is the next block's norm.
@@ -118,10 +124,10 @@ class Layers:
 
 
 class DecoderWeights:
-    def __init__(self, decoder: Any, route: Route = "best"):
+    def __init__(self, decoder: Any, route: Route = "best", release: Release | None = None):
         self.route = route
         self.embedding = Embedding(decoder, route)
-        self.layers = Layers(decoder, route)
+        self.layers = Layers(decoder, route, release)
         self.project_out = decoder.project_out_dim and _linear(route, decoder.project_out_dim)
         output = decoder.output_projection
         self.output_weight, self.output_bias = output.weight.detach(), _bias(output)
