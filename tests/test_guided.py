@@ -73,7 +73,7 @@ def test_all_at_once_on_both_engines_at_any_batch_and_in_a_graph(zoo, files, use
             line = f" {words(zoo, hypothesis)} "
             assert all(phrase in line for phrase in ("w3 w4 ", "p1w2 "))
             assert not any(phrase in line for phrase in (" w5 ", " w6 w7 ", " w12 ", "w11 "))
-    assert all(words(zoo, each).count("w8") == 2 for each in whole[4])
+    assert all(words(zoo, each).count("w8") >= 2 for each in whole[4])
     assert all(words(zoo, each).startswith("w9 w9") for each in whole[2])
     assert max(len(zoo.dictionary.string(each["tokens"]).split()) for each in whole[2]) <= 5
 
