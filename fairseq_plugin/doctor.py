@@ -106,7 +106,10 @@ def _check_start_up_hook() -> None:
 def _check_torch() -> None:
     with _attempt("import torch", "pip install --force-reinstall 'torch>=2.4'"):
         import torch
-    _print_row("cpu", f"{platform.machine()}, {torch.get_num_threads()} threads")
+    from fairseq_plugin.kernels import native
+
+    kernels = "native kernels" if native.is_available() else "no native kernels (docs/install.md)"
+    _print_row("cpu", f"{platform.machine()}, {torch.get_num_threads()} threads, {kernels}")
     with _attempt("starting CUDA", "install a torch that is built for this machine's driver"):
         for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
             gpu = torch.cuda.get_device_properties(index)
