@@ -1,6 +1,7 @@
 """The driver behind `fairseq-generate`: text or a subset in; ordered lines or fairseq's own out."""
 
 import contextlib
+import gc
 import itertools
 import json
 import logging
@@ -46,6 +47,8 @@ def run(cfg: Any) -> "Job":
         log = stack.enter_context(open_log(cfg, sys.stderr if stdout else None))
         checks.check_job(cfg, options, ranks)
         job = Job(cfg, options, ranks, log)
+        gc.freeze()  # or each window's objects set off a search of all of torch's for cycles
+        stack.callback(gc.unfreeze)
         with job.open_output(stdout) as lines:
             job.decode(lines)
         if not ranks.rank:

@@ -10,12 +10,14 @@ import hydra
 from fairseq import utils
 from fairseq.dataclass.configs import FairseqConfig
 from fairseq.dataclass.initialize import hydra_init
+from hydra.core.hydra_config import HydraConfig
 from hydra.utils import get_original_cwd
 from omegaconf import MISSING, OmegaConf
 
 from fairseq_plugin import host
 from fairseq_plugin.errors import UsageError, error_line
-from fairseq_plugin.host import commands
+from fairseq_plugin.host import generate, speech
+from fairseq_plugin.host.job import sweep
 
 CONFIGS = "../../fairseq_plugin_data/configs"  # Hydra reads this as a path among packages
 
@@ -31,18 +33,39 @@ def main() -> None:
     hydra_init()
     is_recent = "version_base" in inspect.signature(hydra.main).parameters
     version = {"version_base": None} if is_recent else {}
+    runs = sweep.collect_runs()
     hydra.main(CONFIGS, "generate", **version)(_run)()
+    if runs and os.environ.get("RANK", "0") == "0":
+        print(sweep.table([(list(run.overrides), run.return_value) for run in runs]))
+    if failed := sum("error" in run.return_value for run in runs):
+        sys.exit(f"error: {failed} of {len(runs)} runs failed")
 
 
-def _run(cfg: Any) -> None:
+def _run(cfg: Any) -> sweep.Report:
+    host.install()  # a launcher may start this in a new process
     os.chdir(get_original_cwd())  # Hydra 1.0 moves each run of a sweep to a folder of its own
-    cfg.model = None  # the checkpoint describes it
+    job = HydraConfig.get().job
+    in_sweep = not OmegaConf.is_missing(job, "num")
+    if in_sweep:
+        sweep.number_outputs(cfg, int(job.num))
     try:
-        task: Any = OmegaConf.to_container(cfg.task)
-        if task.get("data", "not needed") in (None, MISSING):
-            raise UsageError("task.data is required: it names the data folder")
-        cfg = OmegaConf.create(OmegaConf.to_container(cfg, resolve=True, enum_to_str=True))
-        OmegaConf.set_struct(cfg, True)
-        commands.run_generate(cfg)
+        return _generate(cfg)
     except UsageError as error:
-        sys.exit(error_line(error))
+        if not in_sweep:
+            sys.exit(error_line(error))
+        print(error_line(error), file=sys.stderr)
+        return {"error": error_line(error).removeprefix("error: ")}  # and the sweep goes on
+
+
+def _generate(cfg: Any) -> sweep.Report:
+    cfg.model = None  # the checkpoint describes it
+    task: Any = OmegaConf.to_container(cfg.task)
+    if task.get("data", "not needed") in (None, MISSING):
+        raise UsageError("task.data is required: it names the data folder")
+    cfg = OmegaConf.create(OmegaConf.to_container(cfg, resolve=True, enum_to_str=True))
+    OmegaConf.set_struct(cfg, True)
+    utils.import_user_module(cfg.common)
+    if speech.serves(cfg):
+        speech.main(cfg)
+        return {}
+    return generate.run(cfg).report() | {"output": cfg.generation.output_file}

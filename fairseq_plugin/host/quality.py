@@ -105,7 +105,8 @@ class Quality:
             score = round(float(self.scorer.score()), 4)
         except (ZeroDivisionError, AttributeError):  # fairseq's chrF has only its text
             score = None
-        return [{"name": f"fairseq {self.name}", "score": score, "text": self.summary()}, *scores]
+        name = "BLEU4" if self.name == "bleu" else self.name  # as fairseq's line calls it
+        return [{"name": name, "score": score, "text": self.summary()}, *scores]
 
     def _add_to_fairseqs(self, pair: Pair) -> None:
         if hasattr(self.scorer, "add_string"):

@@ -12,7 +12,7 @@ from fairseq_plugin.errors import UsageError
 from fairseq_plugin.options.fields import choice, flag, option
 
 READ = ("input_file", "reference_file")
-WRITTEN = ("output_file", "report_file", "plot_attention")
+WRITTEN = ("output_file", "report_file", "plot_attention", "lattice_file")
 
 
 @dataclass
@@ -63,7 +63,7 @@ class JobOptions:
             raise UsageError("--resume needs --output-file")
         files: dict[str, str] = {}
         for name in READ + WRITTEN:
-            path = getattr(self, name)
+            path = getattr(self, name, None)
             if path == "":
                 raise UsageError(f"{flag(name)} is empty")
             if path is not None and path != "-" and not path.startswith("/dev/"):

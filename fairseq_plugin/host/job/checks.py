@@ -37,6 +37,8 @@ def check_job(cfg: Any, options: GenerationOptions, ranks: Ranks) -> None:
             raise UsageError(f"{flag(name)} {path} is a folder")
     if options.resume and not is_file(str(options.output_file)):
         raise UsageError(f"--resume needs a file, and {options.output_file} is a stream")
+    if getattr(options, "lattice_file", None) and (options.resume or ranks.size > 1):
+        raise UsageError("--lattice-file is written by one unbroken run, in one process")
     _warn_of_unused(cfg, options)
 
 

@@ -1,6 +1,5 @@
-"""Lines of text into batches, through the task's own dataset, which adds its language tags."""
+"""Lines of text into batches of similar lengths, within the model's limits."""
 
-import itertools
 import logging
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -12,6 +11,7 @@ from fairseq.data import Dictionary
 
 from fairseq_plugin.errors import UsageError
 from fairseq_plugin.host.job.batches import Batch, Row, labelled
+from fairseq_plugin.host.job.collating import collate
 from fairseq_plugin.host.job.targets import add_targets, target_frame
 from fairseq_plugin.host.subsets import batch_limits, group_by_size
 from fairseq_plugin.host.text import Text
@@ -21,7 +21,7 @@ from fairseq_plugin.notices import warn
 logger = logging.getLogger(__name__)
 
 # Text in the model's own subwords has almost no unknown tokens.
-SUSPICIOUS_SHARE = 0.03
+SUSPICIOUS_SHARE = 0.02
 FEWEST_SUSPICIOUS = 5
 
 
@@ -44,8 +44,8 @@ class Encoder:
         self.limits = batch_limits(cfg)
 
         with one_line("this task cannot take text"):
-            probe = self._dataset([[text.source_dictionary.unk()]])
-            self.added = probe.collater([probe[0]])["net_input"]["src_tokens"].size(1) - 1
+            probe = self._collate([[text.source_dictionary.unk()]])
+            self.added = probe["net_input"]["src_tokens"].size(1) - 1
         source_positions, target_positions = _positions(translator.max_positions)
         self.longest_source = source_positions - self.added
         self.longest_target = target_positions - len(self.frame.before + self.frame.after)
@@ -75,14 +75,14 @@ class Encoder:
         if not rows:
             return
         self._count_unknowns(sources)
-        dataset = self._dataset(sources)
         sizes = np.array([len(tokens) + self.added for tokens in sources])
         if self.options.score_reference:
             sizes = np.maximum(sizes, [len(row.reference_tokens or ()) for row in rows])
         order = np.argsort(sizes, kind="stable")
         for indices in reversed(group_by_size(order, sizes[order], self.limits)):
-            sample = dataset.collater([dataset[index] for index in indices.tolist()])
-            yield self._batch([rows[index] for index in sample["id"].tolist()], sample)
+            sample = self._collate([sources[index] for index in indices.tolist()])
+            chosen = indices[sample["id"].numpy()].tolist()
+            yield self._batch([rows[index] for index in chosen], sample)
 
     def _encode(self, row: Row) -> list[int]:
         line = (row.words or "").strip()
@@ -128,13 +128,9 @@ class Encoder:
                 "the BPE is probably missing or wrong (see --bpe and --tokenizer)"
             )
 
-    def _dataset(self, sources: list[list[int]]) -> Any:
-        end = [self.text.source_dictionary.eos()]
-        whole = [self.start + tokens + end for tokens in sources]
-        lengths = list(map(len, whole))
-        flat = np.fromiter(itertools.chain.from_iterable(whole), np.int64, sum(lengths))
-        tensors = list(torch.from_numpy(flat).split(lengths))
-        return self.task.build_dataset_for_inference(tensors, lengths)
+    def _collate(self, sources: list[list[int]]) -> dict[str, Any]:
+        start, end = self.start, self.text.source_dictionary.eos()
+        return collate(self.task, [[*start, *tokens, end] for tokens in sources])
 
     def _batch(self, rows: list[Row], sample: dict[str, Any]) -> Batch:
         sample["id"] = torch.tensor([row.number for row in rows])

@@ -76,7 +76,7 @@ def _by_content(value: Any) -> Any:
 
 def _is_data(path: Path, subset: tuple[str, ...], options: GenerationOptions) -> bool:
     """Dictionaries and the subset, but not an output that lies among them."""
-    written = (os.path.realpath(each) for name in WRITTEN if (each := getattr(options, name)))
+    written = (os.path.realpath(each) for name in WRITTEN if (each := getattr(options, name, None)))
     if not path.is_file() or str(path.resolve()).startswith(tuple(written)):
         return False
     if path.name.startswith("dict") or path.suffix == ".yaml":

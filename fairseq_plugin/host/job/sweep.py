@@ -1,0 +1,57 @@
+"""A Hydra sweep: files of its own for each run, and one table at the end."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+from hydra._internal.hydra import Hydra
+from omegaconf import OmegaConf
+from tabulate import tabulate
+
+from fairseq_plugin.options.job import WRITTEN
+
+Report = dict[str, Any]
+
+
+def number_outputs(cfg: Any, number: int) -> None:
+    """`out.txt` becomes `out.3.txt`, unless the name is built from other keys."""
+    for group, names in (("generation", WRITTEN), ("common_eval", ("results_path",))):
+        unresolved: Any = OmegaConf.to_container(cfg[group])
+        for name in names:
+            given = unresolved.get(name)
+            if given and given != "-" and "${" not in given and not given.startswith("/dev/"):
+                path = Path(given.removesuffix(".gz"))
+                numbered = path.with_name(f"{path.stem}.{number}{path.suffix}")
+                cfg[group][name] = f"{numbered}{'.gz' * given.endswith('.gz')}"
+
+
+def collect_runs() -> list[Any]:
+    """Filled when a sweep ends. `hydra.main` drops the results, and 1.0 has no callbacks."""
+    runs: list[Any] = []
+    multirun = Hydra.multirun
+
+    @functools.wraps(multirun)
+    def multirun_and_keep(*args: Any, **kwargs: Any) -> Any:
+        batches = multirun(*args, **kwargs)
+        runs.extend(run for batch in batches or () for run in batch)
+        return batches
+
+    Hydra.multirun = multirun_and_keep  # type: ignore[method-assign]
+    return runs
+
+
+def table(runs: list[tuple[list[str], Report]]) -> str:
+    """A row for each run's overrides and report. Keys that never vary are left out."""
+    given = [dict(each.partition("=")[::2] for each in overrides) for overrides, _ in runs]
+    varied = [key for key in given[0] if len({keys.get(key) for keys in given}) > 1]
+    rows = []
+    for number, (keys, (_, report)) in enumerate(zip(given, runs, strict=True)):
+        row = {"run": str(number)} | {key: keys.get(key, "") for key in varied}
+        for score in report.get("scores", ()):
+            row[score["name"]] = "" if score["score"] is None else f"{score['score']:.2f}"
+        if "sentences_per_second" in report:
+            row["sentences/s"] = f"{report['sentences_per_second']:.1f}"
+        rows.append(row | {key: report[key] for key in ("output", "error") if report.get(key)})
+    columns = sorted(dict.fromkeys(key for row in rows for key in row), key="error".__eq__)
+    cells = [[row.get(column, "") for column in columns] for row in rows]
+    return tabulate(cells, columns, "github", disable_numparse=True)
