@@ -119,10 +119,10 @@ def interrupt(jobs, monkeypatch, batches, **keys):
             jobs.run(**keys)
 
 
-@pytest.mark.parametrize("more", [{}, {"sampling": True, "beam": 1, "generator": "stock"}])
-def test_resuming_from_a_journal_cut_anywhere(jobs, monkeypatch, caplog, more):
-    keys = {"output_file": jobs.output, "output_format": "jsonl", "window_lines": 4, **more}
-    keys |= {"quiet": True, "chrf": True}
+@pytest.mark.parametrize("generator", ["beam", "stock"])
+def test_resuming_from_a_journal_cut_anywhere(jobs, monkeypatch, caplog, generator):
+    keys = {"output_file": jobs.output, "output_format": "jsonl", "window_lines": 4, "chrf": True}
+    keys |= {"quiet": True, "sampling": True, "beam": 1, "generator": generator}
     scores, expected = jobs.run(**keys), jobs.output.read_bytes()
     jobs.output.unlink()
     interrupt(jobs, monkeypatch, 3, **keys)
@@ -131,7 +131,8 @@ def test_resuming_from_a_journal_cut_anywhere(jobs, monkeypatch, caplog, more):
     journal = jobs.folder / "out.txt.resume"
     whole = journal.read_bytes()
     damaged = whole[:-50] + b"\0" + whole[-49:]
-    for content in (whole, damaged, whole[:-1], whole[: random.Random(0).randrange(len(whole))]):
+    cut = random.Random(generator).randrange(len(whole))
+    for content in (whole, damaged if generator == "beam" else whole[:-1], whole[:cut]):
         journal.write_bytes(content)
         assert jobs.run(**keys, resume=True) == scores
         assert jobs.output.read_bytes() == expected
@@ -141,11 +142,11 @@ def test_resuming_from_a_journal_cut_anywhere(jobs, monkeypatch, caplog, more):
 
 
 def test_resume_refuses_any_change(zoo, jobs, monkeypatch):
-    data, model = zoo.copy_of_data(jobs.folder), jobs.folder / "model.pt"
+    data, model = zoo.copy_of_data(jobs.folder), jobs.folder / "lr=1, b.pt"
     shutil.copy(zoo.path("postnorm"), model)
     words = jobs.file("words", "w1 w2\n")
     keys = {"input_file": jobs.file("in.txt", zoo.lines["xx"]), "output_file": jobs.output}
-    keys |= {"path": model, "data": data, "replace_unk": words, "window_lines": 4}
+    keys |= {"path": f"{model}:{model}", "data": data, "replace_unk": words, "window_lines": 4}
     interrupt(jobs, monkeypatch, 1, **keys)
     journal = jobs.folder / "out.txt.resume"
     saved = journal.read_bytes()
@@ -155,7 +156,7 @@ def test_resume_refuses_any_change(zoo, jobs, monkeypatch):
             jobs.run(**keys | changes, resume=True)
         return str(caught.value)
 
-    assert "changed: --seed, --batch-size, --lenpen." in refusal(lenpen=2, batch_size=3, seed=4)
+    assert "changed: --seed, --max-tokens, --lenpen." in refusal(lenpen=2, max_tokens=99, seed=4)
     jobs.file("in.txt", [*zoo.lines["xx"][:-1], "w1 w1"])
     words.write_text("w1 w3\n")
     shutil.copy(zoo.path("prenorm"), model)

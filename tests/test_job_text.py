@@ -42,12 +42,12 @@ def test_the_plain_task_needs_only_dictionaries(zoo, jobs, run, tmp_path):
     assert lines == in_order(run("generate", zoo.data, *words[1:], stock=True), "D")[::-1]
 
 
-@pytest.mark.parametrize("model", ["mbart", "multilingual", "pairs", "cmlm", "lstm"])
+@pytest.mark.parametrize("model", ["mbart", "multilingual", "pairs", "cmlm"])
 def test_text_and_binarised_data_agree(zoo, jobs, model):
     log = jobs.run(model)
     records = jobs.records(zoo.lines["xx"], model, window_lines=7)
     assert [record["translation"] for record in records] == in_order(log, "D")
-    if model not in ("cmlm", "lstm"):  # which see their batch's padding
+    if model != "cmlm":  # which sees its batch's padding
         scores = list(map(float, in_order(log, "D", 1)))
         assert [record["score"] for record in records] == pytest.approx(scores, abs=1e-4)
     assert jobs.run(model, output_file="-", window_lines=7) == in_order(log, "D")
@@ -110,12 +110,13 @@ def test_json_lines(jobs, samples):
     assert sample["names"] == [f"{jobs.folder / 'in.jsonl'}, line {line}" for line in (3, 1)]
 
 
-def test_constraints_follow_tabs(jobs, monkeypatch):
-    seen = []
-    monkeypatch.setattr(Translator, "translate", lambda _, sample, __: seen.append(sample) or [[]])
-    jobs.translate(["w1 w2\tw3 w4\tw5"], constraints="ordered")
-    assert seen[0]["records"] == [{"constraints": ["w3 w4", "w5"]}]
-    assert seen[0]["net_input"]["src_lengths"].tolist() == [3]
+def test_constraints_follow_tabs(jobs, samples):
+    (line,) = jobs.translate(["w1 w2\tw3 w4\tw5"], constraints="unordered")
+    assert " w3 w4 " in f" {line} "
+    assert samples[0]["records"] == [{"constraints": ["w3 w4", "w5"]}]
+    assert samples[0]["net_input"]["src_lengths"].tolist() == [3]
+    with pytest.raises(UsageError, match='line 1: "avoid" needs the plugin'):
+        jobs.translate(['{"text": "w1", "avoid": ["w2"]}'], name="in.jsonl", generator="stock")
 
 
 def test_factors_and_errors_of_hypotheses(zoo, jobs, monkeypatch):

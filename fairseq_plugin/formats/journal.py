@@ -30,9 +30,12 @@ class Journal:
                 self.file.close()
                 raise UsageError(f"another run is writing {path.with_suffix('')}") from None
 
-    def is_empty(self) -> bool:
+    def has_settings(self) -> bool:
         self.file.seek(0)
-        return not self.file.readline().endswith(b"\n")
+        return self.file.readline().endswith(b"\n")
+
+    def has_windows(self) -> bool:
+        return self.has_settings() and bool(self.file.read(1))
 
     def start(self, settings: dict[str, Any]) -> None:
         self.file.truncate(0)

@@ -26,6 +26,7 @@ from fairseq_plugin.host.text import Text
 from fairseq_plugin.host.translator import Translator, one_line
 from fairseq_plugin.notices import warn
 from fairseq_plugin.options import GenerationOptions
+from fairseq_plugin.options.job import is_stream
 
 REPORT_VERSION = 1
 
@@ -82,7 +83,7 @@ class Job:
             return contextlib.nullcontext()
         if stdout or path is None:
             return contextlib.nullcontext(stdout)
-        if not output.is_file(path):
+        if is_stream(path):
             return output.open_stream(path)
         checks.check_shard_is_free(path, self.shard, self.shards)
         with one_line("cannot read a file of this job"):

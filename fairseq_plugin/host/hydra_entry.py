@@ -51,7 +51,7 @@ def _run(cfg: Any) -> sweep.Report:
     try:
         return _generate(cfg)
     except UsageError as error:
-        if not in_sweep:
+        if not in_sweep or "TORCHELASTIC_RUN_ID" in os.environ:  # ranks must stay in step
             sys.exit(error_line(error))
         print(error_line(error), file=sys.stderr)
         return {"error": error_line(error).removeprefix("error: ")}  # and the sweep goes on

@@ -68,12 +68,13 @@ class Translator:
             inner = inner.inner
         if isinstance(inner, BeamGenerator):
             inner.wants_attention = self.options.needs_attention or self._plots()
+            inner.seed = None if self.options.no_seed_provided else self.cfg.common.seed
             # Someone else's task may run the models itself.
             if type(self.task).inference_step.__module__.startswith("fairseq.tasks."):
                 with self._timed():
                     inner.own_models()
-        is_ours = type(inner).__module__.startswith("fairseq_plugin.")
-        samples_by_batch = self.options.sampling and not is_ours
+        self.heeds_records = isinstance(inner, BeamGenerator)
+        samples_by_batch = self.options.sampling and not isinstance(inner, BeamGenerator)
         self.draws_from_torch = self.options.retain_dropout or samples_by_batch
         return self.generator
 

@@ -63,13 +63,20 @@ class JobOptions:
             raise UsageError("--resume needs --output-file")
         files: dict[str, str] = {}
         for name in READ + WRITTEN:
-            path = getattr(self, name, None)
+            path = getattr(self, name)
             if path == "":
                 raise UsageError(f"{flag(name)} is empty")
-            if path is not None and path != "-" and not path.startswith("/dev/"):
+            if path is not None and not is_stream(path):
                 earlier = files.setdefault(os.path.realpath(path), name)
                 if earlier != name and name in WRITTEN:
                     raise UsageError(f"{flag(name)} would overwrite {flag(earlier)} {path}")
+
+
+def is_stream(path: str | None) -> bool:
+    """Whether it is a pipe or a device, which cannot be read twice, or be replaced."""
+    if path is None or path == "-" or path.startswith(("/dev/std", "/dev/fd/")):
+        return path is not None
+    return os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
 
 
 def _is_json(given: str, path: str | None) -> bool:

@@ -5,13 +5,11 @@ from typing import Any
 
 from fairseq_plugin.errors import UsageError
 from fairseq_plugin.formats import shards
-from fairseq_plugin.host.job.output import is_file
 from fairseq_plugin.host.job.ranks import Ranks
-from fairseq_plugin.host.job.reading import is_stream
 from fairseq_plugin.notices import warn
 from fairseq_plugin.options import GenerationOptions
 from fairseq_plugin.options.fields import flag
-from fairseq_plugin.options.job import READ
+from fairseq_plugin.options.job import READ, is_stream
 
 ONLY_IN_JSON = ("nbest", "print_alignment", "print_step", "retain_iter_history")
 
@@ -35,9 +33,9 @@ def check_job(cfg: Any, options: GenerationOptions, ranks: Ranks) -> None:
     for name in ("output_file", "report_file"):
         if os.path.isdir(path := getattr(options, name) or ""):
             raise UsageError(f"{flag(name)} {path} is a folder")
-    if options.resume and not is_file(str(options.output_file)):
+    if options.resume and is_stream(options.output_file):
         raise UsageError(f"--resume needs a file, and {options.output_file} is a stream")
-    if getattr(options, "lattice_file", None) and (options.resume or ranks.size > 1):
+    if options.lattice_file and (options.resume or ranks.size > 1):
         raise UsageError("--lattice-file is written by one unbroken run, in one process")
     _warn_of_unused(cfg, options)
 

@@ -15,7 +15,7 @@ def collate(task: Any, sources: list[list[int]]) -> dict[str, Any]:
     lengths = list(map(len, sources))
     tensors = list(torch.from_numpy(_flat(sources)).split(lengths))
     dataset = task.build_dataset_for_inference(tensors, lengths)
-    return dataset.collater([dataset[index] for index in range(len(sources))])
+    return dataset.collater([dataset[index] for index in dataset.ordered_indices()])
 
 
 def _collate_plain(sources: list[list[int]], pad: int) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from fairseq_plugin.host.subsets import batch_limits, group_by_size
 from fairseq_plugin.host.text import Text
 from fairseq_plugin.host.translator import Translator, one_line
 from fairseq_plugin.notices import warn
+from fairseq_plugin.options.guided import RECORD_KEYS
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +31,9 @@ class Encoder:
         cfg, self.options, self.task = translator.cfg, translator.options, translator.task
         if text.source_dictionary is None:
             raise UsageError("--input-file needs a task whose source is text")
-        self.text = text
+        self.text, self.heeds_records = text, translator.heeds_records
+        if self.options.constraints and not self.heeds_records:
+            raise UsageError("--constraints in --input-file needs the plugin's beam search")
         self.source_ids = _lookup(text.source_dictionary)
         self.target_ids = _lookup(text.target_dictionary)
         self.split_factors = getattr(self.task, "split_factors", None)
@@ -85,6 +88,8 @@ class Encoder:
             yield self._batch([rows[index] for index in chosen], sample)
 
     def _encode(self, row: Row) -> list[int]:
+        if row.record:
+            self._check_keys(row)
         line = (row.words or "").strip()
         row.words = line and self.text.encode(line)
         tokens = self.source_ids(row.words)
@@ -105,6 +110,12 @@ class Encoder:
         if isinstance(row.factors, list):
             row.factors = [_first(kept, stream) for stream in row.factors]
         return tokens[:kept]
+
+    def _check_keys(self, row: Row) -> None:
+        for key in () if self.heeds_records else filter(row.record.get, RECORD_KEYS):
+            raise UsageError(f'{row.name}: "{key}" needs the plugin\'s beam search')
+        if row.factors and not hasattr(self.task, "add_source_factors"):
+            warn('"factors": no effect on this task')
 
     def _refuse(self, row: Row, subject: str, length: int, most: int, remedy: str) -> list[int]:
         row.error = f"{subject} {length:,} tokens, and the model takes {most:,}"

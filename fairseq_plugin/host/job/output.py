@@ -34,18 +34,15 @@ class JournalledOutput(Output):
     def __init__(self, stream: Any, name: str, journal: Journal):
         super().__init__(stream, name)
         self.journal = journal
-        self.has_lines = False
 
     def saved_windows(self) -> Iterator[list[Any]]:
         for lines, kept in self.journal.windows():
-            self.has_lines = True
             super().write(lines, kept)
             yield kept
 
     def write(self, lines: list[str], kept: list[Any]) -> None:
         with writing(self.name):
             self.journal.append([lines, kept])
-        self.has_lines = True
         super().write(lines, kept)
 
 
@@ -62,11 +59,6 @@ def packed(file: Any, name: str) -> Any:
     if name.endswith(".gz"):
         return gzip.GzipFile("", "wb", 6, file, mtime=0)
     return contextlib.nullcontext(file)
-
-
-def is_file(path: str) -> bool:
-    """As against a pipe or a device, which has no folder to keep a journal in."""
-    return os.path.isfile(path) or not os.path.exists(path)
 
 
 def standard_output() -> Output:
@@ -96,11 +88,10 @@ def open_file(
             file = partial.open("wb")
             stack.callback(_close, file)
         with packed(file, name) as stream:
-            output = JournalledOutput(stream, name, journal)
             try:
-                yield output
+                yield JournalledOutput(stream, name, journal)
             except BaseException:
-                if not (output.has_lines or resume):
+                if not journal.has_windows():
                     partial.unlink()
                     journal.path.unlink()
                 raise
@@ -119,10 +110,9 @@ def _close(file: Any) -> None:
 
 
 def _prepare(journal: Journal, name: str, settings: dict[str, Any], resume: bool) -> None:
-    if journal.is_empty():
-        journal.start(settings)
-    elif not resume:
-        warn(f"starting {name} again: --resume would have continued an unfinished run")
+    if not (resume and journal.has_settings()):
+        if journal.has_windows():
+            warn(f"starting {name} again: --resume would have continued an unfinished run")
         journal.start(settings)
     elif changed := shards.differences(settings, journal.settings()):
         raise UsageError(

@@ -1,7 +1,6 @@
 """`--input-file` and `--reference-file`, a window at a time."""
 
 import itertools
-import os
 from collections.abc import Iterable, Iterator
 
 from fairseq_plugin.errors import UsageError
@@ -13,15 +12,9 @@ from fairseq_plugin.host.text import Text
 from fairseq_plugin.host.translator import Translator
 from fairseq_plugin.notices import warn
 from fairseq_plugin.options import GenerationOptions
+from fairseq_plugin.options.job import is_stream
 
 Line = tuple[int, str, str | None]  # its number from 1, its text and its reference
-
-
-def is_stream(path: str | None) -> bool:
-    """Whether it can be read only once."""
-    if path is None:
-        return False
-    return path in ("-", "/dev/stdin") or (os.path.exists(path) and not os.path.isfile(path))
 
 
 def survey(options: GenerationOptions) -> int | None:
@@ -81,6 +74,8 @@ class TextFeed(Feed):
         for number, line in numbered_lines(self.path):
             if number == 1 and assumes_text and line.startswith('{"'):
                 warn(f"{self.name} is read as text: for JSON Lines, pass --input-format jsonl")
+            if "\r" in line:
+                warn(f"{self.name} has a CR inside a line, which does not end it: only LF does")
             yield number, line
         self.size = number
 

@@ -1,5 +1,6 @@
 """Everything that a job's output depends on, for `--resume` and `merge` to compare."""
 
+import glob
 import json
 import os
 import re
@@ -14,7 +15,7 @@ from omegaconf import OmegaConf
 from fairseq_plugin.formats.shards import digest
 from fairseq_plugin.options import GenerationOptions
 from fairseq_plugin.options.fields import flag
-from fairseq_plugin.options.job import WRITTEN
+from fairseq_plugin.options.job import WRITTEN, is_stream
 
 # Every key of these groups counts, so a new option needs no entry here.
 WHOLE_GROUPS = ("generation", "common_eval", "task", "tokenizer", "bpe", "scoring")
@@ -36,6 +37,13 @@ def describe(cfg: Any, options: GenerationOptions) -> dict[str, Any]:
     settings = {name: _by_content(value) for name, value in _flags(cfg)}
     settings["--input-format"] = "jsonl" if options.reads_json else "text"
     settings["--output-format"] = "jsonl" if options.writes_json else "text"
+    suffix = cfg.checkpoint.checkpoint_suffix
+    if suffix or cfg.checkpoint.checkpoint_shard_count > 1:  # fairseq reads other files than these
+        stems = (
+            glob.escape(path[:-3] + suffix) for path in utils.split_paths(cfg.common_eval.path)
+        )
+        parts = (part for stem in stems for part in sorted(glob.glob(f"{stem}*.pt")))
+        settings["--path"] = list(map(digest, parts))
     subset = () if options.input_file else (cfg.dataset.gen_subset,)
     for folder in utils.split_paths(getattr(cfg.task, "data", None) or ""):
         for path in sorted(Path(folder).glob("*")):
@@ -67,16 +75,22 @@ def _by_content(value: Any) -> Any:
         return list(map(_by_content, value))
     if isinstance(value, dict):
         return {key: _by_content(each) for key, each in value.items()}
-    if not isinstance(value, str) or value.startswith("/dev/"):
-        return value
-    # A list of files, such as an ensemble, or of named files.
-    parts = [value] if os.path.isfile(value) else re.split(r"([:,=\s'\"])", value)
-    return "".join(digest(part) if os.path.isfile(part) else part for part in parts)
+    return _with_digests(value, ":,='\"") if isinstance(value, str) else value
+
+
+def _with_digests(text: str, separators: str) -> str:
+    """For a file, an ensemble, a list of named files, or files in `--model-overrides`."""
+    if os.path.isfile(text.strip()) and not is_stream(text.strip()):
+        return digest(text.strip())
+    if not separators:
+        return text
+    parts = text.split(separators[0], 1 if separators[0] == "=" else -1)
+    return separators[0].join(_with_digests(part, separators[1:]) for part in parts)
 
 
 def _is_data(path: Path, subset: tuple[str, ...], options: GenerationOptions) -> bool:
     """Dictionaries and the subset, but not an output that lies among them."""
-    written = (os.path.realpath(each) for name in WRITTEN if (each := getattr(options, name, None)))
+    written = (os.path.realpath(each) for name in WRITTEN if (each := getattr(options, name)))
     if not path.is_file() or str(path.resolve()).startswith(tuple(written)):
         return False
     if path.name.startswith("dict") or path.suffix == ".yaml":

@@ -8,7 +8,7 @@ from hydra._internal.hydra import Hydra
 from omegaconf import OmegaConf
 from tabulate import tabulate
 
-from fairseq_plugin.options.job import WRITTEN
+from fairseq_plugin.options.job import WRITTEN, is_stream
 
 Report = dict[str, Any]
 
@@ -19,7 +19,7 @@ def number_outputs(cfg: Any, number: int) -> None:
         unresolved: Any = OmegaConf.to_container(cfg[group])
         for name in names:
             given = unresolved.get(name)
-            if given and given != "-" and "${" not in given and not given.startswith("/dev/"):
+            if given and "${" not in given and not is_stream(given):
                 path = Path(given.removesuffix(".gz"))
                 numbered = path.with_name(f"{path.stem}.{number}{path.suffix}")
                 cfg[group][name] = f"{numbered}{'.gz' * given.endswith('.gz')}"
