@@ -1,8 +1,5 @@
 """Options for files in and out, scoring and resuming."""
 
-# OmegaConf 2.0 cannot read `str | None`.
-# ruff: noqa: UP045
-
 import dataclasses
 import os
 from dataclasses import dataclass
