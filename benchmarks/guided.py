@@ -108,17 +108,19 @@ ROWS: dict[str, tuple[Callable[[Trial], Iterator[Line]], str, bool]] = {
     "avoid-list": (avoid_list, "transformer.pt", False),
     "constraints-base": (constraints, "base", False),
     "shortlist": (shortlist_speed, "base", False),
-    # The base shape is this model widened, and translates as it does.
+    # The base shape is this model widened, and translates nearly as it does, in far more time.
     "shortlist-bleu": (shortlist_bleu, "prenorm.pt", True),
     "greedy": (greedy, "transformer.pt", True),
+    "shortlist-bleu-base": (shortlist_bleu, "base", True),
 }
+DEFAULT_ROWS = list(ROWS)[:-1]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.guided", description=__doc__)
     add = parser.add_argument
     add("--shared", type=Path, default=DEFAULT_SHARED, help="the folder of the corpus and models")
-    add("--rows", nargs="+", choices=ROWS, default=list(ROWS), help="only these")
+    add("--rows", nargs="+", choices=ROWS, default=DEFAULT_ROWS, help="all but the last if unset")
     add("--sentences", type=positive, help="in every row")
     add("--beam", type=positive, default=5, help="for every run but the greedy row's")
     add("--shortlist-topk", type=positive, help="the plugin's default if unset")

@@ -117,7 +117,7 @@ def _memory_cells(results: dict[str, Result]) -> list[str]:
     worst = max(filter(None, map(MEMORY.of, results.values())), default=None)
     cells = ["not measured", ""]
     if worst:
-        cells = [f"at most {worst:.2f}x", "yes" if MEMORY.is_met(worst) else "no"]
+        cells = [f"at most {worst:.3f}x", "yes" if MEMORY.is_met(worst) else "no"]
     return ["all of the above", "peak memory no higher than stock's", *cells, *[""] * len(COLUMNS)]
 
 

@@ -200,7 +200,7 @@ def test_saved_rows_are_joined_beside_their_targets(tmp_path, capsys):
     assert table[ROWS["bart"].title][:2] == ["2.25x; 0.40x; 100.0%", "no; yes; yes"]
     assert table[ROWS["command"].title][:2] == ["+25%", "no"]
     assert table[ROWS["gpu-1"].title] == ["not measured"]
-    assert table["all of the above"] == ["at most 1.10x", "no"]
+    assert table["all of the above"] == ["at most 1.100x", "no"]
     assert (tmp_path / "targets.png").read_bytes().startswith(b"\x89PNG")
 
 
