@@ -91,6 +91,14 @@ def test_files_as_they_are_saved(jobs, monkeypatch):
     assert jobs.translate("") == []
 
 
+def test_an_accent_apart_from_its_letter(zoo, jobs, samples):
+    data = zoo.copy_of_data(jobs.folder)
+    words = (data / "dict.xx.txt").read_text().replace("w0 ", "\u00e4 ").replace("w1 ", "o\u0308 ")
+    (data / "dict.xx.txt").write_bytes(words.encode())
+    jobs.translate(["a\u0308 w2", "o\u0308"], data=data)
+    assert samples[0]["net_input"]["src_tokens"].tolist() == [[4, 6, 2], [1, 5, 2]]
+
+
 def test_json_lines(jobs, samples):
     given = [{"text": "w1 w2", "id": "mine", "note": ["é"]}, {"text": "w3 w4 w5"}]
     content = [json.dumps(given[0]), "", json.dumps(given[1])]

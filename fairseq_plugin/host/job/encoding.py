@@ -2,6 +2,7 @@
 
 import logging
 import math
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -34,6 +35,7 @@ class Encoder:
         self.text, self.heeds_records = text, translator.heeds_records
         if self.options.constraints and not self.heeds_records:
             raise UsageError("--constraints in --input-file needs the plugin's beam search")
+        self.unk = text.source_dictionary.unk()
         self.source_ids = _lookup(text.source_dictionary)
         self.target_ids = _lookup(text.target_dictionary)
         self.split_factors = getattr(self.task, "split_factors", None)
@@ -47,7 +49,7 @@ class Encoder:
         self.limits = batch_limits(cfg)
 
         with one_line("this task cannot take text"):
-            probe = self._collate([[text.source_dictionary.unk()]])
+            probe = self._collate([[self.unk]])
             self.added = probe["net_input"]["src_tokens"].size(1) - 1
         source_positions, target_positions = _positions(translator.max_positions)
         self.longest_source = source_positions - self.added
@@ -90,9 +92,7 @@ class Encoder:
     def _encode(self, row: Row) -> list[int]:
         if row.record:
             self._check_keys(row)
-        line = (row.words or "").strip()
-        row.words = line and self.text.encode(line)
-        tokens = self.source_ids(row.words)
+        row.words, tokens = self._source((row.words or "").strip())
         if row.reference is not None:
             if self.needs_targets:
                 row.reference_tokens = self.target_ids(self.text.encode(row.reference.strip()))
@@ -111,6 +111,16 @@ class Encoder:
             row.factors = [_first(kept, stream) for stream in row.factors]
         return tokens[:kept]
 
+    def _source(self, line: str) -> tuple[str, list[int]]:
+        words = line and self.text.encode(line)
+        tokens = self.source_ids(words)
+        # Some systems save an accent apart from its letter, and some models were trained so.
+        if self.unk in tokens and not unicodedata.is_normalized("NFC", line):
+            composed = self._source(unicodedata.normalize("NFC", line))
+            if composed[1].count(self.unk) < tokens.count(self.unk):
+                return composed
+        return words, tokens
+
     def _check_keys(self, row: Row) -> None:
         for key in () if self.heeds_records else filter(row.record.get, RECORD_KEYS):
             raise UsageError(f'{row.name}: "{key}" needs the plugin\'s beam search')
@@ -128,9 +138,8 @@ class Encoder:
         return []
 
     def _count_unknowns(self, sources: list[list[int]]) -> None:
-        unk = self.text.source_dictionary.unk()
         self.tokens += sum(map(len, sources))
-        self.unknowns += sum(tokens.count(unk) for tokens in sources)
+        self.unknowns += sum(tokens.count(self.unk) for tokens in sources)
         share = self.unknowns / self.tokens
         if self.unknowns >= FEWEST_SUSPICIOUS and share > SUSPICIOUS_SHARE and not self.has_warned:
             self.has_warned = True

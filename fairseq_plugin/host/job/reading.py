@@ -41,7 +41,7 @@ def with_references(
             raise UsageError(f"{place(path, reference[0])}: a reference past the end of the input")
         if reference is None:
             raise UsageError(f"{place(input_name, line[0])}: {path} has no reference for it")
-        yield *line, reference[1]
+        yield line[0], line[1], reference[1]
 
 
 def windows_of(lines: Iterator[Line], size: int, share: Share) -> Iterator[list[Line]]:
@@ -78,6 +78,8 @@ class TextFeed(Feed):
                 warn(f"{self.name} has a CR inside a line, which does not end it: only LF does")
             yield number, line
         self.size = number
+        if not number:
+            warn(f"{self.name} is empty")
 
     def _rows(self, window: list[Line], encoder: Encoder) -> Iterator[Row]:
         reads_json = self.options.reads_json
