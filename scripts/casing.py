@@ -24,7 +24,8 @@ def case_of(word: str) -> str:
 def split(arguments: argparse.Namespace) -> None:
     tokenise = Tokenizer13a()
     lines = [tokenise(line).split() for _, line in numbered_lines(arguments.text)]
-    for kind, convert in {"cased": str, "lower": str.lower, "case": case_of}.items():
+    kinds: dict[str, Callable[[str], str]] = {"cased": str, "lower": str.lower, "case": case_of}
+    for kind, convert in kinds.items():
         path = Path(arguments.folder, kind, arguments.name)
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text("".join(" ".join(map(convert, each)) + "\n" for each in lines), "utf-8")

@@ -134,6 +134,23 @@ def test_a_refusal_is_one_line(export, tmp_path, names, flags, cause):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_folder_of_dictionaries_alone(zoo, export, tmp_path, monkeypatch):
+    monkeypatch.setattr(programs, "write", lambda *_: None)
+    state = torch.load(zoo.path("wide"), weights_only=False)
+    state["cfg"]["task"].update(source_lang=None, target_lang=None)  # as when they were inferred
+    torch.save(state, tmp_path / "unnamed.pt")
+    for side in ("xx", "yy"):  # as an editor may save them
+        text = (zoo.data / "dict.txt").read_text().replace(" ", "\t").replace("\n", "\r\n")
+        (tmp_path / f"dict.{side}.txt").write_bytes(text.encode("utf-8-sig"))
+    flags = ["--path", tmp_path / "unnamed.pt"]
+    with pytest.raises(SystemExit, match="does not name its languages: pass -s and -t"):
+        export("wide", *flags, data=tmp_path)
+    folder = export("wide", *flags, "-s", "xx", "-t", "yy", data=tmp_path)
+    assert (
+        json.loads((folder / "dictionaries.json").read_text())["source"] == zoo.dictionary.symbols
+    )
+
+
 def test_a_failed_export_leaves_nothing(export, tmp_path, monkeypatch):
     def fail_on_the_step(module, path):
         path.touch()

@@ -24,6 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("data", metavar="DICT_DIR", help="the folder with the models' dictionaries")
     add("--path", required=True, help="checkpoints, joined by colons")
+    add("-s", "--source-lang", help="if neither the checkpoints nor binarised data name it")
+    add("-t", "--target-lang", help="likewise")
     add("--output-dir", required=True, type=Path, help="a new or empty folder")
     add("--beam", type=int, default=5, help="the rows that each step returns (default: 5)")
     add("--format", choices=("pt2", "ts"), default="pt2", help="torch.export's, or TorchScript")
@@ -35,7 +37,11 @@ def run(arguments: argparse.Namespace) -> None:
     if folder.exists() and not (folder.is_dir() and not os.listdir(folder)):
         raise UsageError(f"--output-dir {folder} exists, and is not an empty folder")
     fairseq_plugin.enable()
-    models = [_load(path, arguments.data) for path in arguments.path.split(os.pathsep)]
+    if not os.path.isdir(arguments.data):
+        raise UsageError(f"there is no folder {arguments.data}")
+    settings = {key: vars(arguments)[key] for key in ("data", "source_lang", "target_lang")}
+    overrides = {key: value for key, value in settings.items() if value}
+    models = [_load(path, overrides) for path in arguments.path.split(os.pathsep)]
     encoder = EnsembleEncoder(models)
     step = StatelessStep(models, arguments.beam, arguments.record_attention)
     source, target = models[0].encoder.dictionary, models[0].decoder.dictionary
@@ -45,8 +51,8 @@ def run(arguments: argparse.Namespace) -> None:
         "models": len(models),
         "beam": arguments.beam,
         "record_attention": arguments.record_attention,
-        "max_source_positions": _limit(encoder.members),
-        "max_steps": _limit(step.members),
+        "max_source_positions": None if encoder.limit == math.inf else encoder.limit,
+        "max_steps": None if step.limit == math.inf else step.limit,
         **{name: getattr(target, name)() for name in ("bos", "pad", "eos", "unk")},
     }
     symbols = {"source": source.symbols, "target": target.symbols, "factors": encoder.factors}
@@ -63,20 +69,18 @@ def run(arguments: argparse.Namespace) -> None:
             raise UsageError(f"torch could not export {arguments.path}: {error!r:.300}") from error
 
 
-def _load(path: str, data: str) -> Any:
-    if not os.path.isdir(data):
-        raise UsageError(f"there is no folder {data}")
+def _load(path: str, overrides: dict[str, str]) -> Any:
     if not path:
         raise UsageError("a checkpoint's name is empty: look for a stray colon in --path")
     cfg = argparse.Namespace(checkpoint=CheckpointConfig(), common_eval=CommonEvalConfig(path=path))
     # With the task that it was trained with, which may add symbols to the dictionaries.
-    (model,), _ = checkpoints.load_models(cfg, None, {"data": data})
+    try:
+        (model,), _ = checkpoints.load_models(cfg, None, overrides)
+    except UsageError as error:
+        if "infer language pair" in str(error):
+            raise UsageError(f"{path} does not name its languages: pass -s and -t") from error
+        raise
     model.eval()
     if reason := member.obstacle(model):
         raise UsageError(f"{path} cannot be exported: {reason}")
     return model
-
-
-def _limit(members: list[Any]) -> int | None:
-    limit = min(each.positions.limit for each in members)
-    return None if limit == math.inf else limit

@@ -28,6 +28,7 @@ class EnsembleEncoder(nn.Module):
         factored = [model for model in models if factors_of(model)]
         _check_shared(factored, "source factors", lambda model: list(factors_of(model).items()))
         self.factors = factors_of(factored[0]) if factored else {}
+        self.limit = min(each.positions.limit for each in self.members)  # of source positions
 
     def forward(self, tokens: Tensor, factors: Tensor | None = None) -> list[Tensor]:
         if (factors is None) == bool(self.factors):
@@ -46,6 +47,7 @@ class StatelessStep(nn.Module):
         self.vocabulary, self.pad = len(dictionary), dictionary.pad()
         if not 0 < beam_size < self.vocabulary:
             raise UsageError(f"the beam must be between 1 and {self.vocabulary - 1}")
+        self.limit = min(each.positions.limit for each in self.members)  # of steps
         self.beam_size = beam_size
         self.record_attention = record_attention
 
@@ -105,9 +107,12 @@ class EnsembleStep(nn.Module):
                 "call reset_incremental_states() before each sentence"
             )
         place = prev_tokens.new_tensor(timestep)
-        *results, states = self.step(prev_tokens, prev_scores, place, [*encodings, *pasts])
+        states = [*encodings, *pasts]
+        tokens, scores, parents, attention, states = self.step(
+            prev_tokens, prev_scores, place, states
+        )
         self.pasts = states[len(encodings) :]
-        return *results, encodings
+        return tokens, scores, parents, attention, encodings
 
 
 class _Scored(NamedTuple):

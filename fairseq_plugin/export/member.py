@@ -51,7 +51,7 @@ class Positions:
         is_bounded = self.table is not None and self.mode == "raise"
         self.limit = module.max_positions if is_bounded else math.inf
         self.relative = getattr(stack, "relative_bias", None)
-        self.biases = self.relative and self.relative.weight.detach()
+        self.biases: Any = self.relative and self.relative.weight.detach()
 
     def __call__(self, places: Tensor) -> Tensor:
         """`[N]` to `[N, D]`."""

@@ -47,7 +47,7 @@ def write(encoder: EnsembleEncoder, step: StatelessStep, folder: Path, suffix: s
             save(step, inputs, (rows, rows, None, sizes), folder / f"step.{suffix}"),
         )
     # A trace can fix a size without saying so. Try others than the examples'.
-    limit = min([3] + [each.positions.limit for each in (*encoder.members, *step.members)])
+    limit = int(min(3, encoder.limit, step.limit))
     for source in (_source(encoder, 1), _source(encoder, limit)):
         torch.testing.assert_close(_run(*saved, source, limit), _run(start, step, source, limit))
 

@@ -130,7 +130,7 @@ class ExtendedDecoder(TransformerDecoderBase):
             parts = _embed(self.factor_embeddings, factors[:, -tokens.size(1) :])
             return sum(parts, self.embed_tokens(tokens))
 
-        fed = copy.copy(self)
+        fed: Any = copy.copy(self)
         vars(fed)["embed_tokens"] = embed
         return fed
 

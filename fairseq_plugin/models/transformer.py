@@ -94,7 +94,7 @@ def extended_architecture(args: Any) -> None:
 def _prepare_for_training(args: Any, task: Any) -> None:
     """fairseq saves `args` in each checkpoint, with what is added here."""
     is_factored = isinstance(task, FactoredTranslationTask)
-    streams = {side: task.factors(side) if is_factored else {} for side in SIDES}
+    streams: Any = {side: task.factors(side) if is_factored else {} for side in SIDES}
     has_heads = streams["target"] or args.length_ratio_head
     if has_heads and not issubclass(CRITERION_REGISTRY[args.criterion], ExtendedCriterion):
         raise UsageError(
