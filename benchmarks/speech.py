@@ -53,18 +53,16 @@ def plain_loop(model_folder: Path, clips: list[Path], on_gpu: bool) -> tuple[flo
 
 
 def largest_difference() -> float:
-    """In probability, between any score in the archive and the plain loop's."""
+    """In probability, between any score of the whole clips and the plain loop's."""
     import torch
 
     from fairseq_plugin.formats import kaldi_matrices
 
-    expected = torch.load(WORK / "plain.pt")
+    places = dict(line.split(maxsplit=1) for line in (WORK / "scores.scp").read_text().splitlines())
     largest = 0.0
-    for line in (WORK / "scores.scp").read_text().splitlines():
-        key, location = line.split(maxsplit=1)
-        found = torch.from_numpy(kaldi_matrices.read(location, key))
-        difference = found.exp() - expected[key.partition("-")[2]].exp()
-        largest = max(largest, float(difference.abs().max()))
+    for key, expected in torch.load(WORK / "plain.pt").items():
+        found = torch.from_numpy(kaldi_matrices.read(places[f"0-{key}"], key))
+        largest = max(largest, float((found.exp() - expected.exp()).abs().max()))
     return largest
 
 
@@ -92,10 +90,16 @@ def measure(args: argparse.Namespace, flags: list[str]) -> None:
     command += ["--path", args.model / "model.pt", "--dictionary", args.model / "dict.ltr.txt"]
     command += ["--generator", "logprobs", *user_dir_flags(), *flags]
     command += ["--wspecifier", f"ark,scp:{WORK}/scores.ark,{WORK}/scores.scp"]
+    (WORK / "wav.scp").write_text("".join(f"{clip.stem} {clip}\n" for clip in clips))
     peaks = []
     for copies in (1, args.copies):
-        lines = [f"{copy:03}-{clip.stem} {clip}\n" for copy in range(copies) for clip in clips]
-        (WORK / "wav.scp").write_text("".join(lines))
+        # Each copy starts a little later, since new lengths are what would fill any cache.
+        lines = [
+            f"{copy}-{clip.stem} {clip.stem} {copy / copies / 2} -1\n"
+            for copy in range(copies)
+            for clip in clips
+        ]
+        (WORK / "segments").write_text("".join(lines))
         finished = run(command, WORK / "plugin.log")
         heard, factor = map(float, SPEED_LINE.findall(finished.output)[0])
         peaks.append(finished.peak_rss_bytes)
