@@ -195,6 +195,22 @@ def test_a_checkpoint_brings_its_dictionary_and_newer_settings(speech, run, tmp_
     assert found["é-1"].split() == speech.words("wav2vec", "é-1").split()
 
 
+def test_a_checkpoint_from_before_hydra(speech, run, tmp_path):
+    """As the first wav2vec 2.0 releases are stored."""
+    state = speech.state("large")
+    settings = state.pop("cfg")["model"]
+    common = {"task": "audio_pretraining", "data": "/gone", "normalize": True, "sample_rate": 16000}
+    trunk = {**settings["w2v_args"]["model"], **common, "arch": "wav2vec2", "criterion": "wav2vec"}
+    del trunk["_name"]
+    state["args"] = argparse.Namespace(**common, arch="wav2vec_ctc", criterion="ctc", labels="ltr")
+    vars(state["args"]).update(w2v_path="/gone/pretrained.pt", blank_weight=0.5)
+    state["args"].w2v_args = argparse.Namespace(**trunk)
+    torch.save(state, tmp_path / "model.pt")
+    flags = (*speech.flags("large"), "--path", tmp_path / "model.pt")
+    found = lines_of("H", run("generate", speech.data(tmp_path), *flags))
+    assert found["é-1"].split() == speech.words("large", "é-1").split()
+
+
 @pytest.mark.parametrize(
     ("name", "task"), [("large", "audio_finetuning"), ("hubert", "hubert_pretraining")]
 )

@@ -74,7 +74,8 @@ def test_short_clips_can_be_left_out(speech, run, tmp_path, caplog):
     [
         ("a x.wav\n\na y.wav", None, "line 3: the key a is repeated"),
         ("a", None, "line 1: a has nothing after it"),
-        ("a x.wav\rb y.wav", None, "control character"),
+        ("a x.wav\rb y.wav", None, "lines end in CR"),
+        ("a\x1b x.wav", None, "control character"),
         ("a cat x.wav |", None, "a is a command, which only --allow-pipes runs"),
         ("a x.wav", "u b 0 1", "u is in the recording b, which wav.scp lacks"),
         ("a x.wav", "u a 0,5 1,5", "u needs a recording, a start and an end"),
@@ -160,14 +161,24 @@ def test_unused_flags_are_named(speech, run, tmp_path, caplog):
     assert "--norm-vars: no effect on a model of waveforms" in caplog.text
 
 
-def test_damaged_checkpoints(speech, fails, tmp_path):
+def test_nan_is_not_written(speech, fails, tmp_path):
     state, path = copy.deepcopy(speech.state("wav2vec")), tmp_path / "model.pt"
     state["model"]["w2v_encoder.proj.bias"][0] = torch.nan
     torch.save(state, path)
     fails("utterance B-1: the model gave NaN", "wav2vec", "--path", path)
-    state["cfg"]["model"]["w2v_args"] = None
+
+
+def test_a_checkpoint_without_its_architecture_asks_for_the_file(speech, fails, run, tmp_path):
+    state, path = copy.deepcopy(speech.state("wav2vec")), tmp_path / "model.pt"
+    trunk = speech.model("wav2vec").w2v_encoder.w2v_model.state_dict()
+    pretraining = {**state["cfg"], **state["cfg"]["model"].pop("w2v_args")}
+    pretraining |= {"criterion": None, "lr_scheduler": None}
+    torch.save({**state, "cfg": pretraining, "model": trunk}, tmp_path / "moved.pt")
     torch.save(state, path)
     fails("left in /gone/pretrained.pt", "wav2vec", "--path", path)
+    flags = ("--path", path, "--model-overrides", {"w2v_path": str(tmp_path / "moved.pt")})
+    lines = run("generate", speech.data(tmp_path), *speech.flags("wav2vec"), *flags)
+    assert lines_of("H", lines)["é-1"].split() == speech.words("wav2vec", "é-1").split()
 
 
 @pytest.mark.parametrize(

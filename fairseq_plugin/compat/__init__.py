@@ -28,7 +28,7 @@ AFTER_IMPORT = [
     "audio_reading",
     "audio_conversion",
     "audio_filterbank",
-    "word_lists",
+    "label_lists",
 ]
 
 tried: dict[str, bool] = {}  # repair -> whether it is in force

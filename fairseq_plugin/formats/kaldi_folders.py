@@ -26,7 +26,9 @@ class DataFolder:
             if not line.strip():
                 continue
             key, *rest = line.strip().split(maxsplit=1)
-            if not key.isprintable() or "\0" in line or "\r" in line.strip():
+            if "\r" in line.strip():
+                raise UsageError(f"{place(path, number)}: lines end in CR; save them with LF")
+            if not key.isprintable() or "\0" in line:
                 raise UsageError(f"{place(path, number)}: {key[:60]!r} has a control character")
             if key in table:
                 raise UsageError(f"{place(path, number)}: the key {key} is repeated")

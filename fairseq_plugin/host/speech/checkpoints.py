@@ -72,7 +72,7 @@ def _detach_from_pretraining(state: dict[str, Any], path: str) -> None:
     if state["model"].pop("w2v_encoder.w2v_model.label_embs_concat", None) is not None:
         state["task_state"]["dictionaries"] = [None]
     # Other versions of fairseq stored task settings that this one would refuse.
-    settings = getattr(pretraining, "task", None)
+    settings: Any = getattr(pretraining, "task", None)
     if OmegaConf.is_config(settings) and settings.get("_name") in tasks.TASK_DATACLASS_REGISTRY:
         known = dataclasses.fields(tasks.TASK_DATACLASS_REGISTRY[settings._name])
         with open_dict(settings):

@@ -77,6 +77,8 @@ class KaldiCorpus(AudioCorpus):
             warn("--gen-subset: only names the results, since the data folder is the subset")
         is_scored = folder.has("text") and translator.options.generator != "logprobs"
         self.references = folder.table("text", may_be_empty=True) if is_scored else {}
+        if is_scored and not self.references:
+            warn("the folder's `text` is empty, so nothing is scored")
 
     def check(self, key: str) -> None:
         if not self.has_features:
