@@ -12,11 +12,16 @@ needs = $(addprefix $(VENV)/.installed-,$(1))
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 endif
 
-.PHONY: test test-gpu demo bench bench-beam bench-refine lint
+.PHONY: test test-kaldi test-gpu demo bench lint
 .NOTPARALLEL:
+.SECONDARY:
 
-test: $(call needs,test speech triton)
-	$(RUN) -m pytest -n 2 $(ARGS)
+test: $(call needs,test speech plot lexicon triton)
+	$(RUN) -m pytest -n 2 -m "not kaldi" $(ARGS)
+
+test-kaldi: $(call needs,test speech)
+	$(RUN) scripts/set_up_kaldi.py build/kaldi
+	PATH="$$PATH:$(abspath build/kaldi/bin)" $(RUN) -m pytest -m kaldi $(ARGS)
 
 test-gpu: $(call needs,test triton)
 	@$(RUN) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU")'
@@ -25,13 +30,13 @@ test-gpu: $(call needs,test triton)
 demo: $(call needs,plugin)
 	$(RUN) -m benchmarks.demo
 
-bench: bench-beam bench-refine
+bench: bench-beam bench-guided bench-refine bench-speech bench-pipeline
 
 bench-beam: $(call needs,bench)
 	$(RUN) -m benchmarks.run $(ARGS)
 
-bench-refine: $(call needs,bench)
-	$(RUN) -m benchmarks.refine $(ARGS)
+bench-%: $(call needs,bench speech lexicon)
+	$(RUN) -m benchmarks.$* $(ARGS)
 
 lint: $(call needs,lint)
 	$(RUN) -m ruff check .

@@ -1,4 +1,4 @@
-"""Loads a model without drawing random weights first, and without a second copy of the real ones."""
+"""Loads a model with no random weights drawn first, and no second copy of the real ones."""
 
 from collections.abc import Callable
 from typing import Any
