@@ -1,6 +1,8 @@
 """How factors get into a batch, from binarised streams and from text."""
 
+import runpy
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -125,3 +127,21 @@ def test_a_checkpoint_knows_its_factors(zoo, tmp_path):
 def test_an_ensemble_shares_its_factors(zoo):
     with pytest.raises(UsageError, match="--source-factors differs"):
         zoo.load("everything:source_sum")
+
+
+def test_the_recipes_script_puts_case_back(tmp_path, monkeypatch, capsys):
+    def casing(*words):
+        monkeypatch.setattr("sys.argv", ["casing.py", *map(str, words)])
+        runpy.run_path(
+            str(Path(__file__).parents[1] / "scripts" / "casing.py"), run_name="__main__"
+        )
+
+    (tmp_path / "raw").write_text("Ein T-Shirt aus den USA, Größe 5.\n", "utf-8")
+    casing("split", tmp_path / "raw", tmp_path, "x")
+    words, cases = (
+        (tmp_path / kind / "x").read_text("utf-8").split() for kind in ("lower", "case")
+    )
+    (tmp_path / "out").write_text(" ".join(map("|".join, zip(words, cases, strict=True))), "utf-8")
+    casing("join", tmp_path / "out")
+    assert words[:2] == ["ein", "t-shirt"]
+    assert capsys.readouterr().out == "Ein T-Shirt aus den USA , Größe 5 .\n"
