@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 import json
 
 from fairseq import options
@@ -45,7 +46,11 @@ class Jobs:
             assert group, flag(key)
             cfg[group][key] = str(value) if hasattr(value, "parent") else value
         self.capsys.readouterr()
-        commands.run_generate(cfg)
+        gc.freeze()  # or the collection after each checkpoint is most of a job's time
+        try:
+            commands.run_generate(cfg)
+        finally:
+            gc.unfreeze()
         return self.capsys.readouterr().out.split("\n")[:-1]
 
     def file(self, name, content):

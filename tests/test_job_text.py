@@ -73,7 +73,7 @@ def test_the_quick_collation_equals_fairseqs(zoo):
         def build_dataset_for_inference(self, *arguments):
             return super().build_dataset_for_inference(*arguments)
 
-    sources = [[5, 2], [6, 7, 8, 2], [9, 2], [4, 4, 2]]
+    sources = [[5, 2], [6, 7, 8, 2], [9, 9, 9, 9, 2], [4, 4, 2]]
     tasks = (kind(None, zoo.dictionary, zoo.dictionary) for kind in (TranslationTask, Subclass))
     torch.testing.assert_close(*(collating.collate(task, sources) for task in tasks))
 
