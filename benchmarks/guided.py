@@ -70,7 +70,7 @@ def shortlist_bleu(trial: Trial) -> Iterator[Line]:
 def greedy(trial: Trial) -> Iterator[Line]:
     stock = trial.decode("stock-beam-1", "--beam", 1)
     ours = trial.decode("greedy", "--generator", "greedy", "--beam", 1)
-    yield _speed_up("`--generator greedy` against stock's `--beam 1`", stock, ours, None)
+    yield _speed_up("`--generator greedy` against stock's `--beam 1`", stock, ours, 3)
     same = sum(a == b for a, b in zip(stock.texts, ours.texts, strict=True)) / len(ours.texts)
     yield "same text", "", f"{same:.1%}", None
 

@@ -6,9 +6,11 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from fairseq.data import data_utils
 
 from fairseq_plugin.cli import user_dir
+from fairseq_plugin.host import checkpoints
 
 DECIMAL = re.compile(r"-?\d+\.\d+(?:e-?\d+)?")
 REFINE = "--task translation_lev --iter-decode-max-iter 3 --print-step --retain-iter-history"
@@ -41,7 +43,7 @@ def column(lines, letter, index=-1):
         ("mbart", "--task translation_from_pretrained_bart --langs xx,yy -s xx -t yy"),
         ("multilingual", MULTILINGUAL),
         ("postnorm", "--diverse-beam-groups 5"),
-        ("postnorm", "--sampling --nbest 5 --seed 3"),
+        ("postnorm", "--sampling --nbest 5 --seed 3 --generator stock"),
         ("postnorm", "--score-reference"),
         ("cmlm", f"{REFINE} --iter-decode-with-beam 3"),
         *((name, REFINE) for name in ("nat", "iterative", "crf", "insertion", "levenshtein")),
@@ -82,7 +84,7 @@ def test_a_non_autoregressive_checkpoint_needs_no_task(zoo, run, command):
         assert len(column(lines, "A")[number].split()) == len(text.split())
 
 
-def test_interactive_constraints_go_to_stock(zoo, run, tmp_path):
+def test_interactive_constraints_can_go_to_stock(zoo, run, tmp_path):
     (tmp_path / "in").write_text("".join(f"{line}\tw3 w4\n" for line in zoo.lines["xx"][:6]))
     arguments = ["interactive", zoo.data, "--path", zoo.path("postnorm"), "--constraints", *SHORT]
     arguments += ["--input", tmp_path / "in"]
@@ -270,3 +272,20 @@ def test_one_call_enables_it_from_another_user_dir_and_errors_are_one_line(zoo, 
     assert result.returncode == 1
     assert result.stderr.splitlines()[-1] == "error: there is no checkpoint at no.pt"
     assert "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize("name", ["bart", "prenorm", "fconv", "adaptive"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_quick_loading_gives_the_same_model_and_draws_no_weights(zoo, tmp_path, name, dtype):
+    state = torch.load(zoo.path(name))
+    state["model"] = {key: value.to(dtype) for key, value in state["model"].items()}
+    torch.save(state, path := str(tmp_path / "model.pt"))
+
+    def load(quickly):
+        torch.manual_seed(0)
+        weights = checkpoints._load(path, quickly)[0].state_dict()
+        return {key: each for key, each in weights.items() if "_float" not in key}, torch.rand(1)
+
+    (quick, drawn), (usual, drawn_later) = load(True), load(False)
+    torch.testing.assert_close(quick, usual, atol=0, rtol=0)
+    assert drawn != drawn_later

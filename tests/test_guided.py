@@ -206,7 +206,7 @@ def test_a_prefix_and_a_start_anchor_come_after_the_language_tag(translate):
 
 
 def test_guidance_is_refused_where_it_would_be_lost(translate):
-    with pytest.raises(UsageError, match=r"line 2: .*avoid.* needs --generator beam or greedy"):
+    with pytest.raises(UsageError, match=r"line 2: .*avoid.* needs the plugin's beam search"):
         translate([{}, {"avoid": ["w1"]}], "--generator", "stock")
 
 
@@ -241,6 +241,6 @@ def test_interactive_names_a_phrases_unknown_word(zoo, run, tmp_path, caplog):
     flags = ["--path", zoo.path("postnorm"), "--input", tmp_path / "in", "--max-len-b", 8]
     lines = run("interactive", zoo.data, *flags, "--constraints", "--buffer-size", 2)
     first, second = (line.split("\t")[2] for line in lines if line.startswith("D-"))
-    assert "the required phrase 'w3 nope' has the unknown word 'nope'" in caplog.text
+    assert "line 1: the required phrase 'w3 nope' has the unknown word 'nope'" in caplog.text
     assert first == ""
     assert "w0" in second.partition("w3 w4")[2]

@@ -17,7 +17,9 @@ from fairseq_plugin.search.state import Capacity
 
 
 class ModelCache:
-    def __init__(self, model: Any, route: Route, fingerprint: object, release: Release | None = None):
+    def __init__(
+        self, model: Any, route: Route, fingerprint: object, release: Release | None = None
+    ):
         self.weights = DecoderWeights(model.decoder, route, release)
         self.encoder = (
             TransformerEncoder(model.encoder, route, release) if has_plain_encoder(model) else None

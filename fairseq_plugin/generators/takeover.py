@@ -1,6 +1,5 @@
 """Whether our search can stand in for the generator that a task builds."""
 
-
 from fairseq import search
 from fairseq.sequence_generator import (
     EnsembleModel,

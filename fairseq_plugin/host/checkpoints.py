@@ -1,6 +1,5 @@
 """Loads checkpoints, and turns each way in which that fails into one line."""
 
-import gc
 import os
 import re
 import traceback
@@ -10,6 +9,7 @@ from typing import Any
 from fairseq import checkpoint_utils, utils
 
 from fairseq_plugin.errors import UsageError
+from fairseq_plugin.host.quick_load import quick_load
 
 # torch does not verify the checksums that it writes. Past this size, doing so would take seconds.
 LARGEST_VERIFIED = 2**31
@@ -20,13 +20,16 @@ EMBEDDING_MISMATCH = re.compile(
 )
 
 
-def load_models(cfg: Any, task: Any, overrides: dict[str, Any]) -> tuple[list[Any], Any]:
+def load_models(
+    cfg: Any, task: Any, overrides: dict[str, Any], quickly: bool = False
+) -> tuple[list[Any], Any]:
     """The models of `--path`, and the last one's training config."""
     shards = cfg.checkpoint.checkpoint_shard_count
     models = []
     for path in utils.split_paths(cfg.common_eval.path):
         model, saved_cfg = _load(
             path,
+            quickly and shards == 1,
             arg_overrides=overrides,
             task=task,
             suffix=cfg.checkpoint.checkpoint_suffix,
@@ -59,17 +62,17 @@ def _load_language_model(path: str, task: Any, overrides: dict[str, Any]) -> Any
     return model
 
 
-def _load(path: str, **how: Any) -> tuple[Any, Any]:
+def _load(path: str, quickly: bool = False, **how: Any) -> tuple[Any, Any]:
     if not path:
         raise UsageError("a checkpoint's name is empty: look for a stray colon in --path")
     try:
-        (model,), saved_cfg = checkpoint_utils.load_model_ensemble([path], **how)
+        with quick_load(quickly):
+            (model,), saved_cfg = checkpoint_utils.load_model_ensemble([path], **how)
     except UsageError:
         raise
     # Unpickling a damaged file can raise nearly anything.
     except Exception as error:
         raise UsageError(_explain(path, error)) from error
-    gc.collect()  # fairseq leaves the whole checkpoint in a reference cycle
     _verify(path)
     return model, saved_cfg
 

@@ -101,6 +101,10 @@ def _answer(
 
     cfg, options = translator.cfg, translator.options
     numbers, lines = list(group), [source for source, _ in group.values()]
+    # As text, since fairseq's packed constraints have lost their unknown words.
+    records = [
+        {"constraints": line.split("\t")[1:]} if options.constraints else {} for line in lines
+    ]
     span = f"line {numbers[0] + 1}" + (f" to {numbers[-1] + 1}" if len(numbers) > 1 else "")
     with one_line(f"cannot take {span} of the input"):
         batches = list(
@@ -112,8 +116,8 @@ def _answer(
             "id": torch.tensor([numbers[index] for index in indices]),
             "net_input": {"src_tokens": batch.src_tokens, "src_lengths": batch.src_lengths},
             "constraints": batch.constraints,
-            "names": [f"sentence {numbers[index]}" for index in indices],
-            "records": [{} for _ in indices],
+            "names": [f"line {numbers[index] + 1}" for index in indices],
+            "records": [records[index] for index in indices],
         }
         targets = [group[numbers[index]][1] for index in indices]
         before = translator.seconds

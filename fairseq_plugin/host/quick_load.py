@@ -1,43 +1,67 @@
 """Loads a model with no random weights drawn first, and no second copy of the real ones."""
 
-from collections.abc import Callable
+import contextlib
+import gc
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
+from fairseq.models import MODEL_REGISTRY
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-RANDOM_FILLS = {
+RANDOM_FILLS = (
     Tensor.normal_,
     Tensor.uniform_,
     nn.init.normal_,
     nn.init.uniform_,
     nn.init.kaiming_uniform_,
-}
+)
 
 
-class QuickLoad(TorchFunctionMode):
-    """A parameter skips its random fill, and then takes over the checkpoint's own tensor.
+@contextlib.contextmanager
+def quick_load(wanted: bool) -> Iterator[None]:
+    """For strict loading, which has a value for every parameter."""
+    # Someone else's model might keep a view of a parameter's first memory.
+    own = ("fairseq.", "fairseq_plugin.")
+    is_safe = all(model.__module__.startswith(own) for model in MODEL_REGISTRY.values())
+    mode = _QuickLoad()
+    with mode if wanted and is_safe else contextlib.nullcontext():
+        yield
+    mode.unfilled.clear()
+    gc.collect()  # fairseq leaves the whole checkpoint in a reference cycle
+    for parameter, dtype in mode.taken.items():  # one by one, as each frees its narrower original
+        parameter.data = parameter.data.to(dtype)
 
-    fairseq's strict loading makes sure that the checkpoint has one for it.
-    """
+
+class _QuickLoad(TorchFunctionMode):
+    """A parameter's own pages are never touched: it takes over the checkpoint's tensor."""
+
+    def __init__(self) -> None:
+        self.unfilled: dict[int, Tensor] = {}  # held, so that nothing else gets their addresses
+        self.taken: dict[Tensor, torch.dtype] = {}
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        target = args[0] if args else kwargs.get("tensor")
-        if isinstance(target, nn.Parameter):
-            if function in RANDOM_FILLS:
-                return target
-            if function is Tensor.copy_ and _can_take(target, args[1]):
-                target.data = args[1]
-                return target
+        first = args[0] if args else kwargs.get("tensor")
+        if function in RANDOM_FILLS:
+            if isinstance(first, nn.Parameter):
+                self.unfilled[first.data_ptr()] = first.data
+            if first.data_ptr() in self.unfilled:  # BART fills each one again, through `.data`
+                return first
+        elif function is Tensor.copy_ and isinstance(first, nn.Parameter):
+            if type(args[1]) is Tensor and _layout(args[1]) == _layout(first):
+                self.taken.setdefault(first, first.dtype)
+                first.data = args[1]
+                return first
+        elif function is torch.zeros and not kwargs and (empty := torch.empty(*args)).dim() == 2:
+            # An encoder layer has a spare copy of each matrix. numpy's zeros take no memory.
+            return torch.from_numpy(np.zeros(empty.shape, dtype=empty.numpy().dtype))
         return function(*args, **kwargs)
 
 
-def _can_take(parameter: Tensor, value: Any) -> bool:
-    def kind(tensor: Tensor) -> tuple[Any, ...]:
-        return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
-
-    return type(value) is torch.Tensor and kind(value) == kind(parameter)
+def _layout(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.stride(), tensor.is_floating_point(), tensor.device

@@ -9,6 +9,7 @@ from fairseq.data import Dictionary, data_utils
 
 from fairseq_plugin.errors import UsageError
 from fairseq_plugin.generators import alignment
+from fairseq_plugin.generators.guide import Guide
 from fairseq_plugin.generators.reranking import BayesRiskReranker
 
 # What argparse stores for a bare --replace-unk.
@@ -37,6 +38,8 @@ class Text:
         stripped = getattr(generator, "symbols_to_strip_from_output", None)
         self.stripped = {generator.eos} if stripped is None else stripped
         self.replacements = _read_replacements(cfg.generation.replace_unk)
+        if isinstance(guide := getattr(generator, "guide", None), Guide):
+            guide.encode = self.encode
         # Only these know how to undo an encoding such as GPT-2's, whose tokens are numbers.
         reranker = getattr(generator, "reranker", None)
         if isinstance(reranker, BayesRiskReranker) and (self.bpe or self.post_process):

@@ -22,6 +22,7 @@ from fairseq_plugin.generators.reranking import RerankedGenerator
 from fairseq_plugin.host import checkpoints
 from fairseq_plugin.host.job import splitting
 from fairseq_plugin.host.job.task import TextTranslationTask
+from fairseq_plugin.host.lattice_file import LatticeFile
 from fairseq_plugin.notices import warn
 from fairseq_plugin.options import GenerationOptions
 from fairseq_plugin.options.fields import flag
@@ -41,11 +42,14 @@ class Translator:
             utils.set_torch_seed(cfg.common.seed)
         self.uses_cuda = torch.cuda.is_available() and not cfg.common.cpu
         self.seconds = 0.0  # of all model work
+        self.lattices = LatticeFile(cfg, options) if options.lattice_file else None
 
         with one_line("cannot set up the task"):
             self.task = tasks.setup_task(cfg.task)
         logger.info("loading model(s) from %s", cfg.common_eval.path)
-        self.models, self.saved_cfg = checkpoints.load_models(cfg, self.task, overrides)
+        # Skipping the initialisation would change what fairseq draws from the seed afterwards.
+        quickly = not (options.sampling or options.retain_dropout or options.generator == "stock")
+        self.models, self.saved_cfg = checkpoints.load_models(cfg, self.task, overrides, quickly)
         is_plain = type(self.task) in (TranslationTask, TextTranslationTask)
         if samples.is_refined(self.models[0]) and is_plain:
             logger.info("the checkpoint is non-autoregressive, so the task is translation_lev")
@@ -106,20 +110,23 @@ class Translator:
         with self._timed():
             if self.uses_cuda:
                 sample, prefix = utils.move_to_cuda((sample, prefix))
-            return self.task.inference_step(
+            results = self.task.inference_step(
                 self.generator,
                 self.models,
                 sample,
                 prefix_tokens=prefix,
                 constraints=sample.get("constraints"),
             )
+        if self.lattices:
+            self.lattices.add(results)
+        return results
 
     def _prepare(self, model: Any, cfg: Any) -> None:
         if cfg.common.fp16 or cfg.common.bf16:
             model.to(torch.float16 if cfg.common.fp16 else torch.bfloat16)
         if self.uses_cuda and not cfg.distributed_training.pipeline_model_parallel:
             model.cuda()
-        if self.options.replace_unk is not None or self._plots():
+        if self.options.replace_unk is not None or self.lattices or self._plots():
             # Some decoders report their attention only for this flag.
             cfg = copy.deepcopy(cfg)
             cfg.generation.print_alignment = "hard"

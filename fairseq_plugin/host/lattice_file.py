@@ -1,22 +1,11 @@
-"""What the commands do for a guided search: no line's guidance is lost, and lattices are saved."""
+"""Writes `--lattice-file`."""
 
 from typing import Any
 
 from torch import distributed
 
 from fairseq_plugin.errors import UsageError
-from fairseq_plugin.generators import samples
 from fairseq_plugin.options import GenerationOptions
-from fairseq_plugin.options.guided import RECORD_KEYS
-
-
-def refuse_guidance(sample: dict[str, Any]) -> None:
-    """For a generator that would pass over it. fairseq's own reads packed constraints."""
-    keys = [key for key in RECORD_KEYS if key != "constraints" or sample.get(key) is None]
-    for row, record in enumerate(sample.get("records", ())):
-        if given := [key for key in keys if record.get(key) not in (None, "", [])]:
-            name = samples.names(sample)[row]
-            raise UsageError(f'{name}: "{given[0]}" needs --generator beam or greedy')
 
 
 class LatticeFile:
