@@ -38,7 +38,7 @@ def column(lines, letter, index=-1):
         ("postnorm", "--nbest 3 --batch-size 8"),
         ("postnorm", "--remove-bpe --unkpen -3 --prefix-size 3 --nbest 5"),
         ("postnorm", "--scoring sacrebleu --remove-bpe --tokenizer space"),
-        ("postnorm:lstm", "--print-alignment --nbest 2"),
+        ("postnorm:lstm", "--print-alignment --nbest 2 --batch-size 1"),
         ("prenorm", "--print-alignment soft"),
         ("mbart", "--task translation_from_pretrained_bart --langs xx,yy -s xx -t yy"),
         ("multilingual", MULTILINGUAL),

@@ -143,3 +143,13 @@ def test_bart_takes_a_beam_of_one_after_a_wider_one(zoo):
 
 def test_a_huge_length_penalty_does_not_overflow(zoo):
     assert len(decode(*zoo.load("postnorm"), zoo.sample(slice(1)), lenpen=400.0)[0]) == 5
+
+
+def test_an_lstms_attention_is_not_shifted_by_the_batchs_padding(zoo):
+    task, models = zoo.load("lstm:postnorm")
+    last = decode(task, models, zoo.sample(), print_alignment="soft")[-1]
+    sample = zoo.sample(slice(19, 20))
+    (alone,) = decode(task, models, sample, generator="stock")
+    width = sample["net_input"]["src_tokens"].size(1)
+    assert len(last[0]["attention"]) > width
+    torch.testing.assert_close(last[0]["attention"][-width:], alone[0]["attention"])

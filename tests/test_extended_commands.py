@@ -154,6 +154,9 @@ def test_factors_in_text_and_json(zoo, run, tmp_path):
         columns = (record[key].split() for key in ("translation", "factor1", "factor2"))
         assert line.split() == list(map("|".join, zip(*columns, strict=True)))
     assert any(outputs[0])
+    del flags[2:4]  # the checkpoint says which task it needs
+    typed = run("interactive", zoo.data, *flags, "--input", tmp_path / "in.txt")
+    assert [line.split("\t")[2] for line in typed if line.startswith("H-")] == outputs[0]
 
 
 def test_the_length_ratio_feeds_the_brevity_penalty(zoo):

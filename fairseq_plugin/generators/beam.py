@@ -117,7 +117,8 @@ class BeamGenerator(SequenceGenerator):
             goals = Goals(sentences, self.guide, settings, longest(self))
             widths = (source_width(e) for e, m in zip(encodings, members, strict=True) if m.cache)
             width = max(widths, default=0)
-            batch = Batch(encodings, width, goals.goals, start_token, goals.avoided)
+            padding = [int((row != self.pad).argmax()) for row in sources if row is not None]
+            batch = Batch(encodings, width, goals.goals, start_token, goals.avoided, padding)
             outcomes = assembly.decode(members, settings, batch, source.device, observers)
         return [
             self._hypotheses(sample, row, outcome, goals, sources[row])

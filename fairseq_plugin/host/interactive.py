@@ -105,6 +105,12 @@ def _answer(
     records = [
         {"constraints": line.split("\t")[1:]} if options.constraints else {} for line in lines
     ]
+    factors = [None] * len(lines)
+    if is_factored := hasattr(translator.task, "split_factors"):
+        for index, line in enumerate(lines):
+            source, tab, phrases = line.partition("\t") if options.constraints else (line, "", "")
+            source, factors[index] = translator.task.split_factors(source)
+            lines[index] = source + tab + phrases
     span = f"line {numbers[0] + 1}" + (f" to {numbers[-1] + 1}" if len(numbers) > 1 else "")
     with one_line(f"cannot take {span} of the input"):
         batches = list(
@@ -119,6 +125,8 @@ def _answer(
             "names": [f"line {numbers[index] + 1}" for index in indices],
             "records": [records[index] for index in indices],
         }
+        if is_factored:
+            translator.task.add_source_factors(sample, [factors[index] for index in indices])
         targets = [group[numbers[index]][1] for index in indices]
         before = translator.seconds
         results = translator.translate(sample, _prefix(targets, translator, text))

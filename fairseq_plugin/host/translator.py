@@ -55,6 +55,12 @@ class Translator:
             logger.info("the checkpoint is non-autoregressive, so the task is translation_lev")
             settings = OmegaConf.merge(cfg.task, {"_name": "translation_lev"})
             self.task = tasks.setup_task(settings)
+        elif is_plain and any(map(self._needs_factors, self.models)):
+            logger.info("the checkpoint has factors, so the task is factored_translation")
+            settings = OmegaConf.merge(cfg.task, {"_name": "factored_translation"})
+            self.task = tasks.setup_task(settings)
+            for model in self.models:
+                self.task.adopt(model)
         self.lm = None
         if options.lm_path:
             self.lm = checkpoints.language_model(options.lm_path, self.task, overrides)
@@ -120,6 +126,10 @@ class Translator:
         if self.lattices:
             self.lattices.add(results)
         return results
+
+    def _needs_factors(self, model: Any) -> bool:
+        stacks = ["encoder", "decoder"] if self.options.score_reference else ["encoder"]
+        return any(getattr(getattr(model, each, None), "factor_names", None) for each in stacks)
 
     def _prepare(self, model: Any, cfg: Any) -> None:
         if cfg.common.fp16 or cfg.common.bf16:

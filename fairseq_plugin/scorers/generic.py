@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from fairseq.models import FairseqIncrementalDecoder
+from fairseq.models.lstm import LSTMEncoder
 from torch import Tensor
 
 from fairseq_plugin.errors import UsageError
@@ -50,6 +51,10 @@ class GenericScorer:
             self.model.set_beam_size(self.capacity.beam_size)
         self.slots = torch.arange(len(batch), device=self.capacity.device)
         rows = batch.first + self.slots.repeat_interleave(self.capacity.beam_size)
+        # An LSTM's encoder moves the padding to the right, and its attention has to be moved back.
+        encoder = getattr(self.model, "encoder", None)
+        moves = isinstance(encoder, LSTMEncoder) and encoder.left_pad and any(batch.left_padding)
+        self.shifts = self.slots.new_tensor(batch.left_padding[batch.first :]) if moves else None
         # A copy, since the batch may have more parts.
         encoding = copy.deepcopy(batch.encodings[self.member])
         self.encoding = select_encoding(self.model, encoding, rows)
@@ -81,6 +86,10 @@ class GenericScorer:
             logits, normaliser = logits.view(sentences, rows, -1), normaliser.view(sentences, rows)
         attention = _attention(extra) if self.wants_attention else None
         attention = None if attention is None else scored_rows(attention).float()
+        if attention is not None and self.shifts is not None:
+            width = attention.size(2)
+            columns = torch.arange(width, device=attention.device) - self.shifts[beam.slots, None]
+            attention = attention.gather(2, (columns % width).unsqueeze(1).expand_as(attention))
         factor_logits = map(scored_rows, extra["factor_logits"] if factors else ())
         factor_scores = [each.log_softmax(2, dtype=torch.float32) for each in factor_logits]
         return Scores(logits, normaliser, attention, factor_scores)

@@ -43,6 +43,7 @@ class Batch:
     goals: Sequence[Goal]
     start_token: int
     avoided: PhraseIndex | None = None  # a list for each sentence
+    left_padding: Sequence[int] = ()  # of each source in the encodings
     first: int = 0  # where these sentences start in the encodings, and among the lists
 
     def __len__(self) -> int:

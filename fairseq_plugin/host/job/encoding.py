@@ -17,6 +17,7 @@ from fairseq_plugin.host.job.targets import add_targets, target_frame
 from fairseq_plugin.host.subsets import batch_limits, group_by_size
 from fairseq_plugin.host.text import Text
 from fairseq_plugin.host.translator import Translator, one_line
+from fairseq_plugin.models.factors import owners
 from fairseq_plugin.notices import warn
 from fairseq_plugin.options.guided import RECORD_KEYS
 
@@ -108,7 +109,8 @@ class Encoder:
             return self._refuse(row, "it has", len(tokens), kept, ", or --truncate-input to cut it")
         logger.warning("%s: cut from %d tokens to %d", row.name, len(tokens), kept)
         if isinstance(row.factors, list):
-            row.factors = [_first(kept, stream) for stream in row.factors]
+            pieces = row.words.split()
+            row.factors = [_cut(stream, pieces, kept) for stream in row.factors]
         return tokens[:kept]
 
     def _source(self, line: str) -> tuple[str, list[int]]:
@@ -186,7 +188,8 @@ def _positions(limit: Any) -> tuple[Any, Any]:
     return (int(source) if source else math.inf), (int(target) if target else math.inf)
 
 
-def _first(count: int, stream: Any) -> Any:
-    if isinstance(stream, str):
-        return " ".join(stream.split()[:count])
-    return stream[:count] if isinstance(stream, list) else stream
+def _cut(stream: Any, pieces: list[str], kept: int) -> Any:
+    """The first tokens' factors. A stream that does not fit is left for the task to report."""
+    symbols = stream.split() if isinstance(stream, str) else []
+    places = owners(pieces, len(symbols))
+    return stream if places is None else " ".join(symbols[place] for place in places[:kept])
