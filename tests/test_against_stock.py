@@ -75,7 +75,7 @@ def test_prefixes_of_any_length_some_with_eos(zoo, engine):
 
 @pytest.mark.parametrize("kind", ["hard", "soft"])
 @pytest.mark.parametrize(
-    ("names", "engine"), [("postnorm", "fast"), ("bart", "generic"), ("prenorm:lstm", "auto")]
+    ("names", "engine"), [("postnorm", "fast"), ("bart", "generic"), ("prenorm:cross_self", "auto")]
 )
 def test_attention_and_alignments(zoo, names, engine, kind):
     ours, stock = compare(zoo, names, engine, keys=["attention"], print_alignment=kind)

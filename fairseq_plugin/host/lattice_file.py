@@ -2,23 +2,17 @@
 
 from typing import Any
 
-from torch import distributed
-
 from fairseq_plugin.errors import UsageError
 from fairseq_plugin.options import GenerationOptions
 
 
 class LatticeFile:
-    """Each shard and each rank has its own."""
+    """Each shard has its own."""
 
     def __init__(self, cfg: Any, options: GenerationOptions):
-        if options.resume:
-            raise UsageError("--resume cannot continue a --lattice-file")
         self.path = str(options.lattice_file)
         if cfg.dataset.num_shards > 1:
             self.path += f".shard{cfg.dataset.shard_id}"
-        if distributed.is_available() and distributed.is_initialized():
-            self.path += f".rank{distributed.get_rank()}"
         self._write("w", "")
 
     def add(self, results: list[list[Any]]) -> None:

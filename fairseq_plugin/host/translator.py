@@ -77,7 +77,7 @@ class Translator:
         if isinstance(inner, RerankedGenerator):
             inner = inner.inner
         if isinstance(inner, BeamGenerator):
-            inner.wants_attention = self.options.needs_attention or self._plots()
+            inner.wants_attention = self.options.needs_attention
             inner.seed = None if self.options.no_seed_provided else self.cfg.common.seed
             # Someone else's task may run the models itself.
             if type(self.task).inference_step.__module__.startswith("fairseq.tasks."):
@@ -109,9 +109,6 @@ class Translator:
             results += self.translate(half, None if prefix is None else prefix[rows])
         return results
 
-    def _plots(self) -> bool:
-        return self.options.plot_attention is not None
-
     def _decode(self, sample: dict[str, Any], prefix: torch.Tensor | None) -> list[list[Any]]:
         with self._timed():
             if self.uses_cuda:
@@ -136,7 +133,7 @@ class Translator:
             model.to(torch.float16 if cfg.common.fp16 else torch.bfloat16)
         if self.uses_cuda and not cfg.distributed_training.pipeline_model_parallel:
             model.cuda()
-        if self.options.replace_unk is not None or self.lattices or self._plots():
+        if self.options.needs_attention and not self.options.print_alignment:
             # Some decoders report their attention only for this flag.
             cfg = copy.deepcopy(cfg)
             cfg.generation.print_alignment = "hard"

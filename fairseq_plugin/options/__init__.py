@@ -57,11 +57,8 @@ class GenerationOptions(SpeechOptions, JobOptions, GuidedOptions, GenerationConf
 
     @property
     def needs_attention(self) -> bool:
-        return (
-            bool(self.print_alignment)
-            or self.replace_unk is not None
-            or self.lattice_file is not None
-        )
+        users = (self.replace_unk, self.lattice_file, self.plot_attention)
+        return bool(self.print_alignment) or any(each is not None for each in users)
 
     def changed(self, *names: str) -> list[str]:
         """The flags, among these fields, that are not at their defaults."""
