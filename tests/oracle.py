@@ -186,6 +186,11 @@ def fairseq_search(settings, sentence):
         found = candidates(settings, sentence, live, 2 * size)
         finished += [each for each in found[:size] if each[1][-1] == EOS]
         live = [each for each in found if each[1][-1] != EOS][:size]
+        if live and sentence.required and settings.wanted:
+            total, output = max(live)
+            hope = score_of(settings, sentence, total, (*output, EOS, EOS, EOS))
+            better = [score for score, _ in ranked(settings, sentence, finished) if score > hope]
+            live = live if len(better) < settings.wanted else []
     return ranked(settings, sentence, finished[:size])
 
 

@@ -78,6 +78,7 @@ def guided_settings(chance, style):
         style=style,
         no_repeat_ngram_size=chance.choice([0, 0, 2, 3]),
         ranking=Ranking(0) if style == "caffe2" else ranking,
+        wanted=chance.choice([None, 1, 1, 2]),
         stops_at_first=style == "sockeye" and chance.random() < 0.4,
         post_eos_penalty=chance.choice([0, -3]) * (style == "caffe2"),
         wants_lattice=style == "caffe2",

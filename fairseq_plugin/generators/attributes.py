@@ -40,6 +40,7 @@ def settings_of(generator: Any) -> Settings:
         wants_attention=generator.wants_attention,
         wants_graph=not options.no_cuda_graph,
         style=generator.style,
+        wanted=generator.wanted,
         stops_at_first=options.beam_search_stop == "first",
         post_eos_penalty=options.post_eos_penalty,
         wants_lattice=options.lattice_file is not None,

@@ -44,6 +44,7 @@ class BeamGenerator(SequenceGenerator):
         self.options = options = request.options
         self.match_source_len = stock.match_source_len or options.match_source_len
         self.wants_attention = True
+        self.wanted: int | None = None  # a caller that reads only the best few may say how many
         self.seed: int | None = None  # of sampling; without one, each call draws its own from torch
         self.owned_members: list[assembly.Member] | None = None
         self.member_weights = options.member_weights(len(self.model.models))

@@ -54,7 +54,7 @@ class Guide:
         self.dictionary = dictionary = task.target_dictionary
         self.eos = eos
         self.unprinted = {dictionary.bos(), *stripped} - {eos}
-        self.encode: Callable[[str], str] = str  # the commands put their --tokenizer and --bpe here
+        self.encode: Callable[[str], str] = str
         self.avoid_path = options.avoid_list
         self.rewards = self._rewards(options.word_rewards) if options.word_rewards else ()
         special = [dictionary.pad(), dictionary.unk(), dictionary.eos(), eos, *self.unprinted]
@@ -62,6 +62,11 @@ class Guide:
             name: Shortlister(path, options.shortlist_topk, task, special)
             for name, path in lexicon_paths(options.shortlist).items()
         }
+
+    def prepare(self, encode: Callable[[str], str]) -> None:
+        """For a command: phrases go through its --tokenizer and --bpe, and a bad list fails now."""
+        self.encode = encode
+        _ = self.avoid_list
 
     @cached_property
     def speller(self) -> Speller:

@@ -42,6 +42,7 @@ class Settings:
     wants_attention: bool
     wants_graph: bool
     style: Style = "fairseq"
+    wanted: int | None = None  # how many hypotheses the caller will read, if not all
     stops_at_first: bool = False
     post_eos_penalty: float = 0
     wants_lattice: bool = False
@@ -126,6 +127,8 @@ def _ending(settings: Settings, capacity: Capacity) -> endings.Ending:
         return endings.FixedSteps(*common, settings.style == "greedy", settings.wants_lattice)
     if settings.style == "sockeye" or settings.sampling:
         return endings.FreezeInBeam(*common, settings.stops_at_first)
+    if capacity.required_width and settings.wanted:
+        return endings.FirstUntilHopeless(*common, settings.wanted)
     return endings.FirstToFinish(*common)
 
 

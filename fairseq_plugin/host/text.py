@@ -39,7 +39,7 @@ class Text:
         self.stripped = {generator.eos} if stripped is None else stripped
         self.replacements = _read_replacements(cfg.generation.replace_unk)
         if isinstance(guide := getattr(generator, "guide", None), Guide):
-            guide.encode = self.encode
+            guide.prepare(self.encode)
         # Only these know how to undo an encoding such as GPT-2's, whose tokens are numbers.
         reranker = getattr(generator, "reranker", None)
         if isinstance(reranker, BayesRiskReranker) and (self.bpe or self.post_process):

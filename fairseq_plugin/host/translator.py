@@ -78,6 +78,7 @@ class Translator:
             inner = inner.inner
         if isinstance(inner, BeamGenerator):
             inner.wants_attention = self.options.needs_attention
+            inner.wanted = None if self.options.reranks else self.options.nbest
             inner.seed = None if self.options.no_seed_provided else self.cfg.common.seed
             # Someone else's task may run the models itself.
             if type(self.task).inference_step.__module__.startswith("fairseq.tasks."):

@@ -42,10 +42,13 @@ class Kernels(Protocol):
         It may shift the logits in place. It is NaN for a row with a NaN or an overflow.
         """
 
-    def top_k(self, logits: Tensor, offsets: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    def top_k(
+        self, logits: Tensor, offsets: Tensor, count: int, bounds: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """The best `[B, count]` sums of a `[B, K, V]` logit and its row's offset, best first.
 
-        With them come their entries in the flattened `[K, V]`. NaN counts as -inf.
+        With them come their entries in the flattened `[K, V]`. NaN counts as -inf. `bounds` are
+        those of `Scores`, and may save reading most blocks.
         """
 
 

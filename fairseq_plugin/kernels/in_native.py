@@ -14,7 +14,9 @@ def normalise(logits: Tensor) -> Tensor:
     return native.normalise_and_maxima(logits)[0]
 
 
-def top_k(logits: Tensor, offsets: Tensor, count: int) -> tuple[Tensor, Tensor]:
+def top_k(
+    logits: Tensor, offsets: Tensor, count: int, bounds: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     if logits.dtype != torch.float32:
         return in_pytorch.top_k(logits, offsets, count)
-    return native.top_k(logits, offsets, min(count, logits[0].numel()))
+    return native.top_k(logits, offsets, min(count, logits[0].numel()), bounds)

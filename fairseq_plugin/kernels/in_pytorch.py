@@ -131,7 +131,9 @@ def normalise(logits: Tensor) -> Tensor:
     return logits[:, 0].clamp(0, 0)
 
 
-def top_k(logits: Tensor, offsets: Tensor, count: int) -> tuple[Tensor, Tensor]:
+def top_k(
+    logits: Tensor, offsets: Tensor, count: int, bounds: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """The best n lie in the n blocks with the largest maxima."""
     blocks = logits.unflatten(2, (-1, BLOCK))
     maxima = without_nan(blocks.amax(3) + offsets.unsqueeze(2)).flatten(1)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fairseq_plugin.kernels import Kernels, in_pytorch
+from fairseq_plugin.kernels import Kernels, in_pytorch, native
 from fairseq_plugin.kernels.linear import Linear
 from fairseq_plugin.scorers.shortlist import Shortlist
 from fairseq_plugin.scorers.source import SourceMemory
@@ -71,18 +71,25 @@ class TransformerScorer:
         if weights.project_out:
             hidden = weights.project_out(hidden)
 
-        native = self.projection.native
-        logits = native(hidden, self.logits[: len(hidden)]) if native else self.projection(hidden)
-        if self.temperature != 1:
-            logits.div_(self.temperature)
-        if self.shortlist:
-            logits, normaliser = self.shortlist.spread(logits, beam, self.kernels)
-        else:
-            normaliser = self.kernels.normalise(logits)
+        logits, normaliser, bounds = self._output(hidden, beam)
         # [B * K, ...] -> [B, K, ...]
         factor_logits = (each(hidden).view(*shape, -1) for each in weights.factor_projections)
         factor_scores = [each.log_softmax(2, dtype=torch.float32) for each in factor_logits]
-        return Scores(logits.view(*shape, -1), normaliser.view(shape), attention, factor_scores)
+        logits, normaliser = logits.view(*shape, -1), normaliser.view(shape)
+        return Scores(logits, normaliser, attention, factor_scores, bounds)
+
+    def _output(self, hidden: Tensor, beam: Beam) -> tuple[Tensor, Tensor, Tensor | None]:
+        """`[B * K, V]` logits, their normaliser, and their bounds where those come free."""
+        matrix = self.projection.native
+        logits = matrix(hidden, self.logits[: len(hidden)]) if matrix else self.projection(hidden)
+        if self.temperature != 1:
+            logits.div_(self.temperature)
+        if self.shortlist:
+            return *self.shortlist.spread(logits, beam, self.kernels), None
+        if matrix:
+            normaliser, maxima = native.normalise_and_maxima(logits)
+            return logits, normaliser, maxima.view(*beam.cells.shape, -1)
+        return logits, self.kernels.normalise(logits), None
 
     def _layers(self, hidden: Tensor, beam: Beam, window: Window) -> tuple[Tensor, Tensor | None]:
         """The last states, and if wanted the last layer's attention, averaged over heads."""

@@ -128,6 +128,37 @@ class FirstToFinish(Ending):
         return self._ending_in_eos(self.last_cells[part], self.totals[part], kept)
 
 
+class FirstUntilHopeless(FirstToFinish):
+    """For sentences with required phrases, where only a row or two can finish at each step.
+
+    One of those also stops once it has the hypotheses that are wanted, and no row could beat them
+    even if its next few tokens were free.
+    """
+
+    FREE_TOKENS = 3
+
+    def __init__(self, capacity: Capacity, eos: int, ranking: Ranking, wanted: int):
+        super().__init__(capacity, eos, ranking)
+        self.wanted = wanted
+        self.cells_per_position = capacity.cells_per_position
+        self.has_phrases = torch.zeros_like(self.counts, dtype=torch.bool)
+
+    def load(self, batch: Batch) -> None:
+        super().load(batch)
+        fill(self.has_phrases, [bool(goal.required) for goal in batch.goals])
+        self.totals.fill_(-torch.inf)
+
+    def settle(self, candidates: Candidates, beam: Beam) -> tuple[Candidates, Tensor]:
+        survivors, done = super().settle(candidates, beam)
+        # The best row takes column 0, which holds no hypothesis.
+        totals = self.totals.index_select(0, beam.slots)
+        lengths = self.last_cells.index_select(0, beam.slots) // self.cells_per_position
+        totals[:, 0], lengths[:, 0] = survivors.scores.amax(1), beam.steps + self.FREE_TOKENS
+        scores = self.ranking(totals, lengths + 1, self.expected_lengths[beam.slots, None])
+        is_beaten = (scores > scores[:, :1]).sum(1) >= self.wanted
+        return survivors, done | (is_beaten & self.has_phrases[beam.slots])
+
+
 class FreezeInBeam(Ending):
     """Sockeye's ending: a hypothesis that ends is ranked once, and goes on competing for a row."""
 

@@ -45,7 +45,7 @@ class RequirePhrases(Rule):
         self.ordered = ordered
         self.slack = slack  # 1 if the last step is not kept for EOS
         self.width = capacity.required_width + 1
-        shape = (capacity.slots, self.width, len(Columns._fields))
+        shape = (capacity.slots, len(Columns._fields), self.width)
         self.table = torch.zeros(shape, dtype=torch.long, device=capacity.device)
         self.spare_steps = self.table.new_zeros(capacity.slots, 1)
         self.fewest_spare_steps = 0
@@ -53,12 +53,12 @@ class RequirePhrases(Rule):
         self.states = Inherited(capacity, 2 * self.width, torch.bool)
 
     def load(self, batch: Batch) -> None:
-        fill(self.table, [self._columns(goal.required) for goal in batch.goals])
+        fill(self.table.mT, [self._columns(goal.required) for goal in batch.goals])
         rooms = [[goal.limit + self.slack - sum(map(len, goal.required))] for goal in batch.goals]
         fill(self.spare_steps, rooms)
         self.fewest_spare_steps = min(rooms)[0]
         self.states.table.zero_()
-        self.states.table[:, :, : self.width] = self.table[:, None, :, 1] == 0
+        self.states.table[:, :, : self.width] = self.table[:, 1:2] == 0
 
     def _columns(self, phrases: Sequence[Phrase]) -> list[tuple[int, ...]]:
         spare = (NO_TOKEN, 0, 0, 0, 0)
@@ -92,7 +92,7 @@ class RequirePhrases(Rule):
             scores.force(columns.tokens.squeeze(1).gather(1, deepest).clamp_(min=0), rows)
 
     def columns(self, beam: Beam) -> Columns:
-        return Columns(*self.table[beam.slots].unsqueeze(1).unbind(3))
+        return Columns(*self.table.index_select(0, beam.slots).split(1, 1))
 
     def reach(
         self, columns: Columns, beam: Beam, tokens: Tensor, parents: Tensor

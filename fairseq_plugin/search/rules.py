@@ -25,6 +25,8 @@ class PenaliseToken(Rule):
 
     def apply(self, scores: Scores, beam: Beam, trellis: Trellis, window: Window) -> None:
         scores.logits[:, :, self.token].sub_(self.penalty)
+        if self.penalty < 0:
+            scores.bounds = None
 
 
 class RewardTokens(Rule):
@@ -35,6 +37,7 @@ class RewardTokens(Rule):
     def apply(self, scores: Scores, beam: Beam, trellis: Trellis, window: Window) -> None:
         rewards = self.rewards.to(scores.logits.dtype).expand(*beam.tokens.shape, -1)
         scores.logits.index_add_(2, self.tokens, rewards)
+        scores.bounds = None
 
 
 class AddAfterEnd(Rule):

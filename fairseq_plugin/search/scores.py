@@ -28,6 +28,8 @@ class Scores:
     normaliser: Tensor  # [B, K] fp32; NaN if the model gave NaN
     attention: Tensor | None = None  # [B, K, S] fp32
     factors: Sequence[Tensor] = ()  # each [B, K, its own V]; the largest is chosen
+    # [B, K, V / BLOCK], which no logit of a block exceeds. An edit that raises one drops them.
+    bounds: Tensor | None = None
     forced: Forced | None = None
 
     def force(self, tokens: Tensor, rows: Tensor, *, free: bool = False) -> None:

@@ -35,7 +35,7 @@ class TopK:
         forced = scores.forced
         offsets = beam.scores - scores.normaliser
         free = offsets if forced is None else offsets.masked_fill(forced.rows, -torch.inf)
-        sums, entries = self.kernels.top_k(scores.logits, free, self.count)
+        sums, entries = self.kernels.top_k(scores.logits, free, self.count, scores.bounds)
         if forced is not None:
             forced_sums = (forced.logits + offsets).masked_fill(~forced.rows, -torch.inf)
             row_starts = torch.arange(0, rows * vocabulary, vocabulary, device=sums.device)
@@ -48,9 +48,9 @@ class TopK:
         sentences, rows, vocabulary = scores.logits.shape
         # [B, K, V] -> [B * K, 1, V], as if each row were a sentence
         logits = scores.logits.view(-1, 1, vocabulary)
-        best, tokens = self.kernels.top_k(
-            logits, scores.normaliser.new_zeros(len(logits), 1), count
-        )
+        bounds = None if scores.bounds is None else scores.bounds.view(len(logits), 1, -1)
+        offsets = scores.normaliser.new_zeros(len(logits), 1)
+        best, tokens = self.kernels.top_k(logits, offsets, count, bounds)
         return tokens.masked_fill_(best.isneginf(), NO_TOKEN).view(sentences, rows, -1)
 
     def offer(self, scores: Scores, beam: Beam, tokens: Tensor) -> Candidates:

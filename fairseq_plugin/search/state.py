@@ -184,7 +184,8 @@ class Inherited:
 
     def of(self, beam: Beam, parents: Tensor) -> Tensor:
         """`[B, N, width]` for `[B, N]` rows of the beam that last stored."""
-        return self.table[beam.slots.unsqueeze(1), parents]
+        rows = parents.add(beam.slots.unsqueeze(1), alpha=self.table.size(1)).flatten()
+        return self.table.flatten(0, 1).index_select(0, rows).view(*parents.shape, -1)
 
     def store(self, beam: Beam, state: Tensor) -> None:
         self.table[:, : state.size(1)].index_copy_(0, beam.slots, state)
