@@ -1,6 +1,7 @@
 """Puts our drivers behind fairseq's commands, whose `cli_main` looks `main` up late."""
 
 import functools
+import gc
 import logging
 import sys
 from argparse import Namespace
@@ -32,6 +33,7 @@ def install() -> None:
         if name in DRIVERS:
             module.main = DRIVERS[name]  # type: ignore[attr-defined]
     if commands:
+        gc.freeze()  # or each later collection walks all that torch and fairseq have imported
         sys.excepthook = functools.partial(_one_line_for_usage_errors, sys.excepthook)
         parsers.parse_args_and_arch = functools.partial(_parse, parsers.parse_args_and_arch)
     if sum(word.partition("=")[0] == "--user-dir" for word in sys.argv) > 1:
