@@ -78,6 +78,10 @@ def legacy(name, **settings):
 
 DECODER = {"decoder_embed_dim": 16, "decoder_ffn_embed_dim": 16, "decoder_layers": 1}
 DECODER |= {"encoder_embed_dim": 16}
+CONFORMER = {"attn_type": "espnet", "pos_enc_type": "rel_pos", "fp16": False}
+CONFORMER |= {"depthwise_conv_kernel_size": 3}
+RECURRENT = {"input_layers": "[8]", "conv_layers": "[(2, 3, 2)]", "num_blstm_layers": 1}
+RECURRENT |= {"lstm_size": 8, "decoder_hidden_dim": 16, "attention_dim": 8, "output_layer_dim": 8}
 MODELS = {
     "wav2vec": fine_tuned("wav2vec_ctc"),
     "large": fine_tuned(
@@ -93,6 +97,8 @@ MODELS = {
     "s2t": legacy("s2t_transformer", **S2T, ctc_weight=0.5),
     "headless": legacy("s2t_transformer", **S2T),
     "tdnn": legacy("tiny_tdnn"),
+    "conformer": legacy("s2t_conformer", **S2T, **CONFORMER),
+    "recurrent": legacy("s2t_berard", **S2T, **RECURRENT),
 }
 
 

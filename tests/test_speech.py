@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import json
 from types import SimpleNamespace
 
 import numpy as np
@@ -16,6 +17,7 @@ from fairseq_plugin.generators.frames import acoustic
 from fairseq_plugin.host import tasks
 from fairseq_plugin.host.speech import driver
 from fairseq_plugin.host.speech.corpora import KaldiCorpus
+from fairseq_plugin.kernels import native
 
 
 @pytest.fixture
@@ -133,8 +135,11 @@ def test_segments_commands_and_channels(speech, scores, tmp_path):
     assert_scores(found, lambda key: speech.logits("wav2vec", values=parts[key]), list(parts))
 
 
-def test_half_precision_stays_close(speech, scores):
-    found = scores("wav2vec", "--bf16")["é-1"].exp()
+@pytest.mark.parametrize("flag", ["--bf16", "--quantize=int8"])
+def test_narrow_weights_stay_close(speech, scores, flag):
+    if "int8" in flag and not native.is_available():
+        pytest.skip("needs the native kernels")
+    found = scores("wav2vec", flag)["é-1"].exp()
     error = (found - speech.logits("wav2vec", "é-1").softmax(1)).abs().max()
     assert 1e-5 < error < 0.1
 
@@ -241,17 +246,60 @@ def test_speech_to_text_keeps_its_own_data(speech, run, tmp_path):
     assert_scores(read_archive(tmp_path / "a"), lambda key: speech.logits("s2t", key))
 
 
-@pytest.mark.parametrize(("name", "flags"), [("s2t", "--batch-size 1"), ("seq2seq", "")])
-def test_a_decoder_searches_as_fairseq_does(speech, run, tmp_path, name, flags):
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("s2t", ""),
+        ("s2t", "--engine generic"),
+        ("s2t", "--generator stock"),
+        ("seq2seq", ""),
+        ("conformer", ""),
+        ("recurrent", ""),
+    ],
+)
+def test_a_decoder_searches_as_fairseq_does_on_one_utterance(speech, run, tmp_path, name, flags):
     flags = f"--generator beam --beam 2 --max-len-b 6 --min-len 4 --post-process none {flags}"
     lines = run("generate", speech.data(tmp_path), *speech.flags(name), *flags.split())
     model = speech.model(name)
     stock = SequenceGenerator([model], speech.dictionary, beam_size=2, max_len_b=6, min_len=4)
-    for key, text in lines_of("H", lines).items():
-        values = speech.features[key] if name == "s2t" else speech.audio[key]
+    rows = [line[2:].split("\t") for line in lines if line.startswith("H-")]
+    for key, score, text in rows:
+        values = speech.audio[key] if name == "seq2seq" else speech.features[key]
         best = stock.generate([model], {"net_input": acoustic.net_input(model, [values])})[0][0]
         assert text == speech.dictionary.string(best["tokens"])
-    assert list(lines_of("H", lines)) == KEYS
+        assert float(score) == pytest.approx(float(best["score"]) / np.log(2), abs=1e-4)
+    assert [row[0] for row in rows] == KEYS
+
+
+def test_each_utterance_draws_its_own_samples_in_any_batch_or_shard(speech, run, tmp_path):
+    data = speech.data(tmp_path, feats_scp=dict.fromkeys("abcd", speech.feature_places["c-1"]))
+    command = ("generate", data, *speech.flags("s2t"), "--sampling", "--beam", 1, "--min-len", 8)
+    command += ("--max-len-b", 9, "--temperature", 5)
+    whole = lines_of("H", run(*command))
+    assert len(set(whole.values())) == 4
+    half = lines_of("H", run(*command, "--batch-size", 1, "--num-shards", 2, "--shard-id", 1))
+    assert half == {key: whole[key] for key in "cd"}
+
+
+def test_lattices_are_numbered_by_utterance(speech, run, tmp_path):
+    flags = ("--search-style", "caffe2", "--num-steps", 3, "--lattice-file", tmp_path / "lattices")
+    run("generate", speech.data(tmp_path), *speech.flags("s2t"), *flags, "--batch-size", 2)
+    lines = (tmp_path / "lattices").read_text().splitlines()
+    assert sorted(json.loads(line)["id"] for line in lines) == list(range(len(KEYS)))
+
+
+def test_espressos_letters_join_in_references_and_can_be_avoided(speech, run, tmp_path):
+    letters = tmp_path / "dict.ltr.txt"
+    letters.write_text(speech.dictionary_path.read_text().replace("|", "<space>"))
+    (tmp_path / "test.tsv").write_text(f"{speech.folder}\n{speech.files['c-1'].name}\t1999\n")
+    (tmp_path / "test.ltr").write_text("A B <space> C\n")
+    flags = ("--task", "audio_finetuning", "--path", speech.path("wav2vec"))
+    assert lines_of("T", run("generate", tmp_path, *flags)) == {"0": "AB C"}
+    (tmp_path / "avoid").write_text("D\n")
+    command = ("generate", speech.data(tmp_path), *speech.flags("s2t"), "--dictionary", letters)
+    command += ("--min-len", 4, "--max-len-b", 6)
+    for flags, has_it in (((), True), (("--avoid-list", tmp_path / "avoid"), False)):
+        assert ("D" in "".join(lines_of("D", run(*command, *flags)).values())) == has_it
 
 
 def test_greedy_serves_models_with_and_without_a_decoder(speech, run, tmp_path):
@@ -260,7 +308,7 @@ def test_greedy_serves_models_with_and_without_a_decoder(speech, run, tmp_path):
     assert {key: " ".join(found[key].split()) for key in found} == {
         key: speech.words("hubert", key) for key in KEYS
     }
-    flags = (*speech.flags("s2t"), "--max-len-b", 5, "--batch-size", 1, "--post-process", "none")
+    flags = (*speech.flags("s2t"), "--max-len-b", 5, "--post-process", "none")
     found = lines_of("H", run(*command, *flags))
     assert any(found.values())
     assert found == lines_of("H", run(*command[:2], *flags, "--generator", "stock", "--beam", 1))

@@ -1,6 +1,7 @@
 """Bad audio, tables and flags end in one line, and leave no archive behind."""
 
 import copy
+import signal
 import sys
 
 import numpy as np
@@ -14,6 +15,7 @@ from fairseq_plugin.formats import kaldi_matrices
 from fairseq_plugin.formats.kaldi_audio import AudioReader, Clip
 from fairseq_plugin.formats.kaldi_folders import DataFolder
 from fairseq_plugin.formats.kaldi_tables import Wspecifier, open_table
+from fairseq_plugin.host.speech import driver
 
 
 @pytest.fixture
@@ -132,9 +134,12 @@ def test_bad_features_name_the_utterance(speech, fails, tmp_path):
         ("wav2vec", "--dictionary=", "stores no dictionary.*--num-targets 10"),
         ("wav2vec", "--state-prior model", "stores no prior"),
         ("tdnn", "--engine fast", "its encoder is a ConvolutionEncoder"),
+        ("tdnn", "--quantize int8", "needs a model on the fast engine"),
         ("tdnn", "--chunk-left-context 2", "needs --chunk-width"),
         ("tdnn", "--generator ctc --raw-scores", "needs --generator logprobs"),
         ("s2t", "--generator beam --chunk-width 5", "needs frame scores"),
+        ("wav2vec", "--generator beam", "no decoder to search"),
+        ("seq2seq:wav2vec", "--generator auto", "no decoder to search"),
         ("tdnn", "--prefix-size 1", "is for text"),
         ("tdnn", "--input-file lines.txt", "--input-file is for text"),
         ("tdnn", "--resume --output-file lines.txt", "is for text"),
@@ -143,6 +148,34 @@ def test_bad_features_name_the_utterance(speech, fails, tmp_path):
 )
 def test_refusals(fails, names, flags, message):
     fails(message, names, *flags.split())
+
+
+def test_no_input_is_overwritten(speech, fails, tmp_path):
+    for path in (tmp_path / "data/text", speech.path("tdnn"), speech.dictionary_path):
+        fails("would overwrite", "tdnn", "--wspecifier", f"ark:{path}", text={"c-1": "A"})
+
+
+def test_a_terminated_run_leaves_no_draft(speech, run, tmp_path, monkeypatch):
+    def terminate(*_):
+        signal.getsignal(signal.SIGTERM)(signal.SIGTERM, None)
+
+    monkeypatch.setattr(driver, "_matrix", terminate)
+    flags = ("--generator", "logprobs", "--wspecifier", f"ark:{tmp_path}/out/a.ark")
+    with pytest.raises(SystemExit, match="143"):
+        run("generate", speech.data(tmp_path), *speech.flags("tdnn"), *flags)
+    assert not list((tmp_path / "out").iterdir())
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+
+
+def test_a_wspecifiers_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert Wspecifier.parse("ark,scp:~/a,~/b")[:2] == (f"{tmp_path}/a", f"{tmp_path}/b")
+
+
+def test_a_commands_audio_is_too_short_for_a_filterbank(fails, tmp_path):
+    soundfile.write(tmp_path / "short.wav", np.zeros(399), 16000)
+    tables = {"wav_scp": {"zz": f"cat {tmp_path}/short.wav |"}, "feats_scp": None}
+    fails("utterance zz is too short", "s2t", "--allow-pipes", **tables)
 
 
 def test_torchrun_is_refused(fails, monkeypatch):
@@ -159,6 +192,14 @@ def test_unused_flags_are_named(speech, run, tmp_path, caplog):
     run("generate", speech.data(tmp_path), *speech.flags("wav2vec"), "--beam", 9, "--norm-vars")
     assert "--beam: no effect on frame scores" in caplog.text
     assert "--norm-vars: no effect on a model of waveforms" in caplog.text
+    flags = ("--generator", "logprobs", "--wspecifier", f"ark:{tmp_path}/a", "--post-process")
+    run("generate", tmp_path, *speech.flags("wav2vec"), *flags)
+    assert "--post-process, --bpe, --tokenizer, --scoring: no effect" in caplog.text
+
+
+def test_references_with_no_utterance_are_named(speech, run, tmp_path, caplog):
+    run("generate", speech.data(tmp_path, text={"c-1": "A", "lost": "B"}), *speech.flags("tdnn"))
+    assert "1 key(s) in `text` have no utterance to score: lost" in caplog.text
 
 
 def test_nan_is_not_written(speech, fails, tmp_path):

@@ -7,6 +7,8 @@ from fairseq_plugin.errors import UsageError
 from fairseq_plugin.formats.kaldi_audio import Clip
 from fairseq_plugin.formats.lines import numbered_lines, place
 
+TABLES = ("wav.scp", "segments", "feats.scp", "cmvn.scp", "utt2spk", "text")
+
 
 class DataFolder:
     def __init__(self, path: str, allow_pipes: bool):

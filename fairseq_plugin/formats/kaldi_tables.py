@@ -11,7 +11,7 @@ from typing import IO, NamedTuple
 from fairseq_plugin.errors import UsageError
 from fairseq_plugin.formats.drafts import draft_of
 
-STANDARD_OUTPUT = ("", "-", "/dev/stdout")
+STANDARD_OUTPUT = ("", "-", "/dev/stdout", "/dev/fd/1", "/proc/self/fd/1")
 # Every record is flushed, and `p` concerns only tables that are written through a script file.
 WORDS = {"ark", "scp", "t", "b", "f", "nf", "p"}
 
@@ -28,7 +28,8 @@ class Wspecifier(NamedTuple):
         head, colon, rest = text.partition(":")
         words = [word.strip() for word in head.split(",")]
         kinds = [word for word in words if word in ("ark", "scp")]
-        names = [name.strip() for name in (rest.split(",", 1) if "scp" in kinds else [rest])]
+        given = rest.split(",", 1) if "scp" in kinds else [rest]
+        names = [os.path.expanduser(name.strip()) for name in given]  # no shell does, after `ark:`
         if not colon or set(words) - WORDS or kinds != ["ark", "scp"][: len(names)]:
             raise UsageError(
                 f"--wspecifier {text}: expected ark:FILE, ark,t:FILE, ark,scp:ARK,SCP, ark:- "

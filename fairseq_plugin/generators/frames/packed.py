@@ -18,6 +18,7 @@ from torch.nn import functional
 
 from fairseq_plugin import kernels
 from fairseq_plugin.generators.frames import acoustic
+from fairseq_plugin.kernels.linear import Route
 from fairseq_plugin.scorers.weights import Layers
 
 # Exact classes, since a subclass may compute anything.
@@ -49,7 +50,7 @@ def obstacle(model: Any) -> str | None:
 
 
 class PackedEncoder:
-    def __init__(self, model: Any):
+    def __init__(self, model: Any, route: Route):
         self.model = model
         self.is_wav2vec = type(model) in WAV2VEC
         self.encoder = encoder = acoustic.encoder_of(model)
@@ -64,7 +65,7 @@ class PackedEncoder:
                 )
                 for layer in layers
             ]
-        self.layers = Layers(SimpleNamespace(layers=layers, layer_norm=stack.layer_norm))
+        self.layers = Layers(SimpleNamespace(layers=layers, layer_norm=stack.layer_norm), route)
 
     def free_originals(self) -> None:
         """fairseq cannot run the encoder after this."""

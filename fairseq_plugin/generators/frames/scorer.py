@@ -14,6 +14,7 @@ from fairseq_plugin.errors import UnsupportedError, UsageError
 from fairseq_plugin.generators import engines, samples
 from fairseq_plugin.generators.frames import acoustic, chunks, packed
 from fairseq_plugin.generators.registry import GeneratorRequest
+from fairseq_plugin.kernels.linear import Route
 from fairseq_plugin.notices import warn
 from fairseq_plugin.options.speech import SpeechOptions
 
@@ -24,6 +25,7 @@ HEEDED = (
     "ensemble_weights",
     "generator",
     "no_seed_provided",
+    "quantize",
     "retain_dropout",
     "retain_dropout_modules",
     "temperature",
@@ -55,6 +57,9 @@ class FrameScorer:
             if options.retain_dropout:
                 acoustic.retain_dropout(model, options.retain_dropout_modules)
         self.is_fast = engines.choose_fast(named, options.engine, packed.obstacle)
+        self.route: Route = "int8" if options.quantize == "int8" else "best"
+        if self.route == "int8" and not any(self.is_fast):
+            raise UsageError("--quantize int8 needs a model on the fast engine")
         self.owned: dict[int, packed.PackedEncoder] = {}
         self.geometries: dict[int, acoustic.Geometry] = {}
         self.normalising: list[Any] = []  # the models whose waveforms are not normalised yet
@@ -63,7 +68,7 @@ class FrameScorer:
         """For a caller that will neither change nor run the models: arranges the weights once."""
         for index, model in enumerate(self.models):
             if self.is_fast[index]:
-                self.owned[index] = packed.PackedEncoder(model)
+                self.owned[index] = packed.PackedEncoder(model, self.route)
                 self.owned[index].free_originals()
 
     @torch.no_grad()
@@ -79,7 +84,7 @@ class FrameScorer:
         model = self.models[index]
         forward: acoustic.Forward = functools.partial(acoustic.forward, model)
         if self.is_fast[index]:
-            forward = self.owned.get(index) or packed.PackedEncoder(model)
+            forward = self.owned.get(index) or packed.PackedEncoder(model, self.route)
         if model in self.normalising:
             inputs = [functional.layer_norm(each, each.shape) for each in inputs]
         inputs = [each.to(next(model.parameters())) for each in inputs]

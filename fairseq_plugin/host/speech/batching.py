@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fairseq_plugin.errors import UsageError
 from fairseq_plugin.generators.frames import acoustic
@@ -28,8 +28,10 @@ class Utterance(NamedTuple):
 
 
 class Batcher:
-    def __init__(self, translator: Translator, corpus: Corpus, has_decoder: bool):
-        self.translator, self.corpus = translator, corpus
+    def __init__(self, translator: Translator, corpus: Corpus, may_pad: bool):
+        self.translator, self.corpus, self.may_pad = translator, corpus, may_pad
+        # Samples are seeded, and lattices named, by these: no batch or shard may change them.
+        self.numbers = corpus.numbers or {key: n for n, key in enumerate(sorted(corpus.entries))}
         limits = translator.cfg.dataset
         self.skips = limits.skip_invalid_size_inputs_valid_test
         self.most_utterances = limits.batch_size or math.inf
@@ -37,10 +39,8 @@ class Batcher:
         if not (limits.batch_size or limits.max_tokens):
             seconds = SECONDS_A_BATCH["cuda" if translator.uses_cuda else "cpu"]
             self.most_input = seconds * corpus.hearing.per_second
-        parts = nn.ModuleList(translator.models).modules()
-        if has_decoder and any(isinstance(part, nn.GroupNorm) for part in parts):
-            notice("utterances are decoded one at a time: padding would change their GroupNorm")
-            self.most_utterances = 1
+        if not may_pad:
+            notice("only utterances of one length share a batch: padding would change the output")
         self.seconds_heard = 0.0
 
     def checked(self, keys: Iterable[str]) -> list[str]:
@@ -89,6 +89,8 @@ class Batcher:
         waiting = sorted(window, key=lambda each: -len(each.values))
         while waiting:
             room = min(self.most_utterances, self.most_input / len(waiting[0].values))
+            if not self.may_pad:
+                room = min(room, sum(len(u.values) == len(waiting[0].values) for u in waiting))
             count = max(1, int(room))
             yield waiting[:count]
             waiting = waiting[count:]
@@ -97,7 +99,8 @@ class Batcher:
         model, names = self.translator.models[0], [f"utterance {each.key}" for each in batch]
         try:
             net_input = acoustic.net_input(model, [each.values for each in batch])
-            sample = {"id": torch.arange(len(batch)), "names": names, "net_input": net_input}
+            numbers = torch.tensor([self.numbers[each.key] for each in batch])
+            sample = {"id": numbers, "names": names, "net_input": net_input}
             return self.translator.translate(sample, None)
         except (RuntimeError, UsageError) as error:
             if len(batch) == 1:

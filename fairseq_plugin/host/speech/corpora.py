@@ -29,6 +29,7 @@ class Corpus:
     hearing: Hearing
     entries: Mapping[str, Any]  # by key
     references: Mapping[str, str]
+    has_token_references = False  # as the model would write them, before --bpe is undone
     numbers: Mapping[str, int] = {}  # what fairseq would print in place of each key
 
     def check(self, key: str) -> None:
@@ -79,6 +80,8 @@ class KaldiCorpus(AudioCorpus):
         self.references = folder.table("text", may_be_empty=True) if is_scored else {}
         if is_scored and not self.references:
             warn("the folder's `text` is empty, so nothing is scored")
+        if unheard := sorted(self.references.keys() - self.entries.keys()):
+            warn(f"{len(unheard)} key(s) in `text` have no utterance to score: {unheard[0]} is one")
 
     def check(self, key: str) -> None:
         if not self.has_features:
@@ -93,13 +96,17 @@ class KaldiCorpus(AudioCorpus):
         if self.has_features:
             features = kaldi_matrices.read(entry, owner)
         else:
-            features = self.hearing.filterbank(self.reader.read(entry, owner))
+            audio = self.reader.read(entry, owner)
+            self.hearing.check_size(self.hearing.size_of(len(audio)), owner)  # a command's is news
+            features = self.hearing.filterbank(audio)
         self.hearing.check_width(features, owner)
         return torch.from_numpy(self.cmvn(features, key)).float()
 
 
 class ManifestCorpus(AudioCorpus):
     """fairseq's own dataset for these crops its batches, and cannot do without labels."""
+
+    has_token_references = True
 
     def __init__(self, translator: Translator):
         cfg = translator.cfg

@@ -1,25 +1,26 @@
 """The driver behind `fairseq-generate` for speech: utterances in, words or frame scores out."""
 
 import contextlib
-import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 from fairseq_plugin.errors import UsageError
 from fairseq_plugin.formats import kaldi_matrices, kaldi_tables
 from fairseq_plugin.generators import failures
+from fairseq_plugin.generators.beam import BeamGenerator
 from fairseq_plugin.generators.frames.scorer import FrameScorer
 from fairseq_plugin.host.log import log_speed, logger, open_log
-from fairseq_plugin.host.speech import checkpoints, task
+from fairseq_plugin.host.speech import checkpoints, checks, encoders, task
 from fairseq_plugin.host.speech.batching import Batcher
 from fairseq_plugin.host.speech.corpora import Corpus, corpus_of
 from fairseq_plugin.host.speech.transcripts import Transcripts, choose_post_process
 from fairseq_plugin.host.subsets import shard_of
 from fairseq_plugin.host.translator import Translator
-from fairseq_plugin.notices import warn
 from fairseq_plugin.options import GenerationOptions
 from fairseq_plugin.options.speech import FRAMING
-
-FOR_TEXT = ("constraints", "match_source_len", "prefix_size", "replace_unk", "score_reference")
 
 
 def main(cfg: Any) -> None:
@@ -27,8 +28,7 @@ def main(cfg: Any) -> None:
     table = (
         None if options.wspecifier is None else kaldi_tables.Wspecifier.parse(options.wspecifier)
     )
-    task.refuse_data_folder(cfg)
-    _check_flags(cfg, options, table)
+    checks.check_flags(cfg, options, table)
     with contextlib.ExitStack() as stack:
         standard_output = 1
         if table and table.uses_standard_output:
@@ -37,11 +37,13 @@ def main(cfg: Any) -> None:
         shard = shard_of(cfg)
         translator = _translator(cfg)
         corpus = corpus_of(translator)
-        batcher = Batcher(translator, corpus, has_decoder=not _hand_over(translator, corpus))
+        batcher = Batcher(translator, corpus, may_pad=_keep_padding_out(translator))
+        _hand_over(translator, corpus)
         keys = batcher.checked(_share(corpus, table is not None, *shard))
         is_logprobs = options.generator == "logprobs"
         transcripts = None if is_logprobs else Transcripts(translator, corpus, output)
         if table:
+            stack.enter_context(_unwinding_when_killed())
             write = stack.enter_context(kaldi_tables.open_table(table, standard_output))
 
         done = 0
@@ -65,17 +67,15 @@ def main(cfg: Any) -> None:
             transcripts.summarise()
 
 
-def _check_flags(cfg: Any, options: GenerationOptions, table: Any) -> None:
-    if flags := options.job_flags() + options.changed(*FOR_TEXT):
-        raise UsageError(f"{flags[0]} is for text: it does not work on utterances")
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        raise UsageError("torchrun is for text: share utterances with --num-shards and --shard-id")
-    if options.generator == "logprobs" and table is None:
-        raise UsageError("--generator logprobs needs --wspecifier, such as ark:scores.ark")
-    if options.compress and table.is_text:
-        raise UsageError("--compress needs a binary archive, and ark,t: is text")
-    if cfg.dataset.num_workers > 1:
-        warn("--num-workers: no effect on utterances, which this process reads")
+@contextlib.contextmanager
+def _unwinding_when_killed() -> Iterator[None]:
+    """Or a draft would stay behind, and a pipe's reader would take part of the table for all."""
+    with contextlib.ExitStack() as stack:
+        is_main = threading.current_thread() is threading.main_thread()
+        if is_main and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+            stack.callback(signal.signal, signal.SIGTERM, signal.SIG_DFL)
+        yield
 
 
 def _translator(cfg: Any) -> Translator:
@@ -88,6 +88,9 @@ def _translator(cfg: Any) -> Translator:
     generator = translator.build_generator(extra_gen_cls_kwargs=fusion)
     if not _scorer(generator) and (flags := options.changed(*FRAMING)):
         raise UsageError(f"{flags[0]} needs frame scores: --generator ctc or logprobs")
+    if not _scorer(generator) and any(not hasattr(each, "decoder") for each in translator.models):
+        advice = "--generator ctc takes the best path through frame scores"
+        raise UsageError(f"a model in --path has no decoder to search: {advice}")
     if getattr(translator.task, "source_dictionary", None) is not None:
         raise UsageError("--wspecifier is for speech, and this task reads text")
     # Any other task has its own way to join tokens.
@@ -101,7 +104,14 @@ def _scorer(generator: Any) -> FrameScorer | None:
     return scorer if isinstance(scorer, FrameScorer) else None
 
 
-def _hand_over(translator: Translator, corpus: Corpus) -> bool:
+def _keep_padding_out(translator: Translator) -> bool:
+    """Whether the models can be kept from hearing a batch's padding."""
+    if isinstance(translator.generator, BeamGenerator):
+        return encoders.encode_apart(translator.models)
+    return _scorer(translator.generator) is not None
+
+
+def _hand_over(translator: Translator, corpus: Corpus) -> None:
     """Gives the models to the generator's frame scorer, if it has one."""
     hearing, scorer = corpus.hearing, _scorer(translator.generator)
     only_some = [] if hearing.all_normalise else hearing.normalising
@@ -110,7 +120,6 @@ def _hand_over(translator: Translator, corpus: Corpus) -> bool:
     if scorer:
         scorer.normalising = only_some
         scorer.own_models()
-    return scorer is not None
 
 
 def _share(corpus: Corpus, for_kaldi: bool, shards: int, shard: int) -> list[str]:

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from fairseq.data.audio import audio_utils
 from fairseq.data.audio.feature_transforms.utterance_cmvn import UtteranceCMVN
+from fairseq.models.speech_to_text.s2t_transformer import Conv1dSubsampler
 from torch import Tensor
 from torch.nn import functional
 
@@ -47,8 +48,8 @@ class Hearing:
             if self.takes_waveform and getattr(model.training_task, "normalize", False)
         ]
         self.all_normalise = len(self.normalising) == len(models)
-        subsampler: Any = getattr(acoustic.encoder_of(models[0]), "subsample", None)
-        self.width: int | None = subsampler and subsampler.conv_layers[0].in_channels
+        subsamplers = (part for part in models[0].modules() if isinstance(part, Conv1dSubsampler))
+        self.width: Any = next((each.conv_layers[0].in_channels for each in subsamplers), None)
 
     def check_size(self, size: int, owner: str) -> None:
         if size < self.shortest:
@@ -59,7 +60,7 @@ class Hearing:
         if size > LONGEST_SECONDS * self.per_second and not self.is_chunked:
             raise SizeError(
                 f"{owner} lasts {size / self.per_second:.0f} s, and the limit is "
-                f"{LONGEST_SECONDS} s: cut it with `segments` or --chunk-width"
+                f"{LONGEST_SECONDS} s: cut it with `segments`, or frame scores with --chunk-width"
             )
 
     def size_of(self, samples: int) -> int:

@@ -5,6 +5,7 @@ from typing import Any, TextIO
 from fairseq_plugin.extras import require
 from fairseq_plugin.host.log_lines import hypothesis_lines
 from fairseq_plugin.host.quality import Pair, Quality
+from fairseq_plugin.host.speech.checks import asks_for_metric
 from fairseq_plugin.host.speech.corpora import Corpus
 from fairseq_plugin.host.speech.task import Numbered
 from fairseq_plugin.host.text import Source, Text
@@ -14,6 +15,9 @@ from fairseq_plugin.notices import notice, warn
 
 class EspressoLetters:
     SPACE = "<space>"
+
+    def encode(self, line: str) -> str:
+        return line  # a phrase to avoid is given in tokens, as for any other dictionary
 
     def decode(self, line: str) -> str:
         return line.replace(" ", "").replace(self.SPACE, " ").strip()
@@ -57,9 +61,7 @@ class Transcripts:
         self.is_quiet = cfg.common_eval.quiet
         with one_line("cannot set up the text processing"):
             self.text = Text(cfg, translator.task, translator.generator)
-            # BLEU is fairseq's default, so it does not show that anyone asked for it.
-            is_asked = getattr(cfg.scoring, "_name", cfg.scoring) not in ("bleu", None)
-            is_asked |= self.options.sacrebleu
+            is_asked = asks_for_metric(cfg) or self.options.sacrebleu
             self.quality = Quality(cfg, self.options, self.text) if is_asked else None
         dictionary = self.text.target_dictionary
         if EspressoLetters.SPACE in dictionary and not (self.text.post_process or self.text.bpe):
@@ -80,7 +82,10 @@ class Transcripts:
         name: Any = self.corpus.numbers.get(key, key)
         lines = []
         if key in self.references:
-            reference = " ".join(self.references[key].split())
+            reference = self.references[key]
+            if self.corpus.has_token_references:
+                reference = self.text.decode(reference)
+            reference = " ".join(reference.split())
             lines.append(f"T-{name}\t{reference}\n")
             self.rates["WER"].add(reference.split(), words.split())
             self.rates["CER"].add(reference, words)
