@@ -43,7 +43,7 @@ def _refuse_to_overwrite(cfg: Any, options: GenerationOptions, table: Wspecifier
     folder = str(getattr(cfg.task, "data", ""))
     inputs = [os.path.join(folder, name) for name in (*TABLES, f"{cfg.dataset.gen_subset}.tsv")]
     inputs += utils.split_paths(cfg.common_eval.path or "")
-    inputs += [getattr(cfg.task, "dictionary", None), getattr(cfg.task, "cmvn", None)]
+    inputs += [getattr(cfg.task, "dictionary", ""), getattr(cfg.task, "cmvn", "")]
     written = {os.path.realpath(name) for name in (table.archive, table.script) if name}
     for path in filter(None, [*inputs, options.state_prior]):
         if os.path.isfile(path) and os.path.realpath(path) in written:
