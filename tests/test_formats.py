@@ -71,6 +71,7 @@ def test_a_token_of_a_lexicon_may_hold_a_no_break_space(save):
         ("a b\n", "line 1: .* found 2 columns"),
         ("a,b,-0.5\n", "line 1: separate the columns with tabs"),
         ("a b 0.7\n", "line 1: '0.7' is above 0"),
+        ("a b -1\rc d -2\r", "line 1: a lone CR"),
         ("a b nan\n", "line 1: 'nan' is not a number"),
         ("a b -0,5\n", "line 1: '-0,5' is not a number"),
         ("\n<eps> a -1\n", "has no entries"),
@@ -81,7 +82,7 @@ def test_a_malformed_lexicon_gives_the_file_and_line(save, text, message):
         read_lexicon(save(text), 5)
 
 
-@pytest.mark.parametrize("line", ["b", "b 1 2", "b nan", "b inf", "b one", "a 2"])
+@pytest.mark.parametrize("line", ["b", "b 1 2", "b nan", "b inf", "b 1e39", "b one", "a 2"])
 def test_a_malformed_reward_gives_the_file_and_line(save, line):
     with pytest.raises(UsageError, match=r"file\.txt, line 2: "):
         read_rewards(save(f"a 1\n{line}\n"))

@@ -29,6 +29,8 @@ def read_lexicon(path: str, top_k: int | None) -> Lexicon:
         if not fields:
             continue
         if len(fields) != columns:
+            if "\r" in line.strip():
+                raise UsageError(f"{place(path, number)}: a lone CR; end the lines with LF or CRLF")
             # fast_align does not split at a no-break space, so a token may hold one.
             fields = _FIELD.findall(line)
             columns = _checked_columns(len(fields), columns, place(path, number))

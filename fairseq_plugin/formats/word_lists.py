@@ -5,6 +5,8 @@ import math
 from fairseq_plugin.errors import UsageError
 from fairseq_plugin.formats.lines import numbered_lines, place
 
+LARGEST_REWARD = 10_000  # it is added to logits, which may be fp16
+
 
 def read_phrases(path: str) -> list[tuple[int, str]]:
     """Each phrase, with single spaces between its words, after its line number."""
@@ -30,6 +32,8 @@ def read_rewards(path: str) -> dict[str, tuple[int, float]]:
             reward = math.nan
         if not reward < math.inf:
             raise UsageError(f"{where}: a reward is a number such as -1.5, or -inf: {rest[0]!r}")
+        if reward > LARGEST_REWARD:
+            raise UsageError(f"{where}: a reward is at most {LARGEST_REWARD}: {rest[0][:80]!r}")
         first, earlier = rewards.setdefault(token, (number, reward))
         if earlier != reward:
             raise UsageError(f"{where}: {token!r} already has the reward {earlier} on line {first}")
