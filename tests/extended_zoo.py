@@ -105,3 +105,26 @@ def write_factor(data, name, side, streams):
         for line in streams:
             builder.add_item(dictionary.encode_line(line, add_if_not_exist=False))
         builder.finalize(f"{prefix}.idx")
+
+
+def factors(results):
+    return [[hypothesis.get("factors") for hypothesis in each] for each in results]
+
+
+@torch.no_grad()
+def full_pass(models, sample, row, hypothesis):
+    """The hypothesis's token scores. Asserts that its factors are the likeliest."""
+    tokens = hypothesis["tokens"]
+    net_input = {key: value[row : row + 1] for key, value in sample["net_input"].items()}
+    net_input["prev_output_tokens"] = torch.tensor([[2, *tokens[:-1]]])
+    streams = zip(models[0].decoder.factor_dictionaries, hypothesis.get("factors", []), strict=True)
+    outputs = [[0, *map(symbols.index, stream)][: len(tokens)] for symbols, stream in streams]
+    if outputs:
+        net_input["prev_output_factors"] = torch.tensor([[0, *ids[:-1]] for ids in outputs]).T[None]
+    passes = [model(**net_input) for model in models]
+    words, *heads = (
+        torch.cat(members).softmax(2).mean(0)
+        for members in zip(*([out, *extra["factor_logits"]] for out, extra in passes), strict=True)
+    )
+    assert [each[1:].argmax(1).tolist() for each in heads] == [ids[1:] for ids in outputs]
+    return words.log().gather(1, tokens[:, None])[:, 0]

@@ -119,6 +119,28 @@ def test_the_reset_starts_a_sentence(zoo):
     assert torch.equal(fresh[3], torch.zeros(5, 2))
 
 
+def test_the_modules_name_bad_input(zoo):
+    models = members(zoo, "raise --learned-positions 2")
+    encoder, step = EnsembleEncoder(models), EnsembleStep(models, 1)
+    with pytest.raises(UsageError, match="takes one sentence"):
+        encoder(torch.tensor([[7], [2]]))
+    with pytest.raises(UsageError, match="longer than the models' 2 positions"):
+        encoder(torch.tensor([7, 7, 2]))
+    previous, encodings = (torch.tensor([2]), torch.zeros(1)), encoder(torch.tensor([7, 2]))
+    for timestep in range(2):
+        step(*previous, timestep, encodings)
+    with pytest.raises(UsageError, match="timestep 2 is past the models' 2 positions"):
+        step(*previous, 2, encodings)
+
+
+def test_validation_in_training_is_no_part_of_an_export(zoo, export, tmp_path):
+    state = torch.load(zoo.path("wide"), weights_only=False)
+    state["cfg"]["task"].update(eval_bleu=True, eval_bleu_detok="not installed")
+    torch.save(state, tmp_path / "a.pt")
+    folder = export("wide", "--path", tmp_path / "a.pt", "--format", "ts", "--beam", 1)
+    assert (folder / "step.ts").exists()
+
+
 @pytest.mark.parametrize(
     ("names", "flags", "cause"),
     [

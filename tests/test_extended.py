@@ -3,6 +3,7 @@
 import pytest
 import torch
 from extended_zoo import ExtendedZoo
+from omegaconf import OmegaConf
 
 from fairseq_plugin import UsageError
 from fairseq_plugin.models.embeddings import LearnedPositions
@@ -126,7 +127,8 @@ def test_the_loss_adds_each_head(zoo):
         ("--relative-position-buckets 512", "max-distance above 256"),
         ("--position-mode clip", "needs --learned-positions"),
         ("--learned-positions -1", "greater than 0"),
-        ("--learned-positions 4 --position-mode loop", "raise, clip or wrap"),
+        ("--learned-positions 4 --position-mode loop", "not one of raise, clip, wrap"),
+        ("--adaptive-input-cutoffs 8 --adaptive-input-divisor nan", "must be a number"),
         ("--source-factor-combine concat", "needs --source-factors"),
         ("--length-ratio-head --criterion cross_entropy", "only --criterion extended_cross"),
         ("--task factored_translation --target-factors lemma", "no dictionary at .*lemma"),
@@ -135,6 +137,19 @@ def test_the_loss_adds_each_head(zoo):
 def test_bad_flags(zoo, flags, cause):
     with pytest.raises(UsageError, match=cause):
         zoo.build(f"extended {flags}")
+
+
+def test_the_criterion_takes_a_model_with_no_heads(zoo):
+    task, (lstm,) = zoo.load("lstm")
+    criterion = task.build_criterion(zoo.build("extended")[1].training_args)
+    loss, _, logged = criterion(lstm, zoo.training_batch(task))
+    assert loss == logged["nll_loss"]
+
+
+def test_a_misspelt_hydra_key(zoo):
+    cfg = OmegaConf.create({"model": {"_name": "extended_transformer", "learned_position": 4}})
+    with pytest.raises(UsageError, match=r"model\.learned_position is not an option"):
+        zoo.build("extended")[0].build_model(cfg.model)
 
 
 def test_a_later_format_is_refused(zoo):

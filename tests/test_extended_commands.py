@@ -2,13 +2,17 @@
 
 import functools
 import json
+import subprocess
+import sys
 
 import pytest
 import torch
-from extended_zoo import OPTIONS, ExtendedZoo
+from extended_zoo import OPTIONS, ExtendedZoo, factors, full_pass
 from fairseq import checkpoint_utils
 from fairseq_cli import train
 from zoo import assert_same, decode
+
+from fairseq_plugin import cli
 
 TRAINING = "--cpu --optimizer adam --lr 0.02 --max-epoch 1 --batch-size 4 --num-workers 0"
 TRAINING += " --required-batch-size-multiple 1 --no-epoch-checkpoints --no-save-optimizer-state"
@@ -95,27 +99,10 @@ def test_both_engines_equal_the_full_pass(zoo, case, search):
         for engine in ("fast", "generic")
     )
     assert_same(fast, generic)
-    dictionaries = model.decoder.factor_dictionaries
-    for row, (ours, theirs) in enumerate(zip(fast, generic, strict=True)):
-        best = ours[0]
-        assert best.get("factors") == theirs[0].get("factors")
-        tokens, streams = (
-            best["tokens"],
-            list(zip(dictionaries, best.get("factors", []), strict=True)),
-        )
-        net_input = {key: value[row : row + 1] for key, value in sample["net_input"].items()}
-        net_input["prev_output_tokens"] = torch.tensor([[2, *tokens[:-1]]])
-        if streams:
-            fed = [
-                [0, 0, *map(symbols.index, stream)][: len(tokens)] for symbols, stream in streams
-            ]
-            net_input["prev_output_factors"] = torch.tensor(fed).T[None]
-        logits, extra = model(**net_input)
-        scores = logits[0].log_softmax(1).gather(1, tokens[:, None])[:, 0]
+    assert factors(fast) == factors(generic)
+    for row, (best, *_) in enumerate(fast):
+        scores = full_pass([model], sample, row, best)
         torch.testing.assert_close(best["positional_scores"], scores, atol=1e-4, rtol=1e-4)
-        for (symbols, stream), logits in zip(streams, extra["factor_logits"], strict=True):
-            chosen = logits[0, 1:].argmax(1)
-            assert stream[: len(chosen)] == [symbols[each] for each in chosen]
 
 
 @pytest.mark.parametrize("name", TRAINED)
@@ -128,6 +115,51 @@ def test_the_command_decodes_it(zoo, run, name):
         words = task.target_dictionary.string(best["tokens"]).split()
         factored = zip(words, *best.get("factors", []), strict=False)
         assert printed[number] == " ".join(map("|".join, factored))
+
+
+def test_training_resumes_and_validates_with_bleu(zoo, tmp_path, monkeypatch):
+    flags = [*TRAINING.split(), "--save-dir", tmp_path, "--max-epoch", 2, "--update-freq", 2]
+    flags += ["--restore-file", trained(zoo, "everything")[0], "--reset-optimizer", "--eval-bleu"]
+    flags += ["--eval-bleu-args", '{"max_len_b": 5, "brevity_penalty_type": "learned"}']
+    flags += ["--best-checkpoint-metric", "bleu", "--checkpoint-activations"]
+    words = ["fairseq-train", zoo.data, *zoo.flags("everything"), *flags]
+    monkeypatch.setattr("sys.argv", list(map(str, words)))
+    monkeypatch.setattr(checkpoint_utils.save_checkpoint, "best", 1e9, raising=False)
+    train.cli_main()
+    state = torch.load(tmp_path / "checkpoint_last.pt", weights_only=False)
+    assert state["optimizer_history"][-1]["num_updates"] == 3  # one epoch's five batches
+    assert 0 <= state["extra_state"]["val_loss"] <= 100
+
+
+def test_hydra_trains_it(zoo, tmp_path):
+    model = {"_name": "extended_transformer", "encoder_layers": 1, "decoder_layers": 1}
+    model |= {"encoder_embed_dim": 16, "encoder_ffn_embed_dim": 16, "length_ratio_head": True}
+    model |= {"adaptive_input_cutoffs": [8, 16], "relative_position_buckets": 8}
+    task = {"_name": "factored_translation", "data": str(zoo.data), "max_target_positions": 50}
+    settings = {
+        "common": {"user_dir": str(cli.user_dir()), "cpu": True},
+        "task": task | {"source_factors": "case,tag", "target_factors": "tag"},
+        "model": model,
+        "criterion": {"_name": "extended_cross_entropy"},
+        "optimizer": {"_name": "adam"},
+        "lr_scheduler": {"_name": "fixed"},
+        "optimization": {"max_epoch": 1, "lr": [0.01]},
+        "dataset": {"batch_size": 8, "num_workers": 0},
+        "checkpoint": {"save_dir": str(tmp_path)},
+    }
+    (tmp_path / "mine.yaml").write_text(json.dumps(settings))
+    command = [sys.executable, "-m", "fairseq_cli.hydra_train", "--config-dir", tmp_path]
+    subprocess.run([*command, "--config-name", "mine"], cwd=tmp_path, check=True)
+    path = str(tmp_path / "checkpoint_last.pt")
+    (model,), _, task = checkpoint_utils.load_model_ensemble_and_task([path])
+    assert model.max_positions() == (1024, 50)
+    assert model.decoder.embed_tokens.cutoff == [8, 16, 24]
+    sample = zoo.sample_for(task, slice(1))
+    ((best, *_),) = decode(task, [model.eval()], sample, brevity_penalty_type="learned", **LENGTHS)
+    assert len(best["factors"]) == 1
+    torch.testing.assert_close(
+        best["positional_scores"], full_pass([model], sample, 0, best), atol=1e-4, rtol=1e-4
+    )
 
 
 def test_factors_in_text_and_json(zoo, run, tmp_path):

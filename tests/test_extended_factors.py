@@ -27,7 +27,7 @@ def factors_of(task, line):
     text, factors = task.split_factors(line)
     tokens = task.source_dictionary.encode_line(text, add_if_not_exist=False).long()
     sample = {"net_input": {"src_tokens": tokens[None]}, "names": ["in.txt, line 7"]}
-    task.add_source_factors(sample, [factors])
+    task.add_source_factors(sample, [factors], [text])
     streams = zip(
         task.factors("source").values(), sample["net_input"]["src_factors"][0].T, strict=True
     )
@@ -59,6 +59,12 @@ def test_factored_lines(task):
         factors_of(task, "w1 w2")
 
 
+def test_an_unknown_word_does_not_hide_a_short_stream(task):
+    with pytest.raises(UsageError, match="line 7: the factor case has 2 symbols for 3 tokens"):
+        factors_of(task, "w1|title|A new w2|lower|B")
+    assert factors_of(task, "new@@ w1|title|A other|lower|B") == ["title title lower", "A A B"]
+
+
 @pytest.mark.parametrize("factors", ["ab", [["A"], ["B"]], 3])
 def test_factors_of_another_type(zoo, task, factors):
     sample = {**zoo.sample(slice(1)), "names": ["line 1"]}
@@ -73,13 +79,10 @@ def test_factors_of_another_type(zoo, task, factors):
         ("a@@ b c", 2, [0, 0, 1]),
         ("a@@ b c", 1, None),
         ("\u2581a b \u2581c d", 2, [0, 0, 1, 1]),
-        ("? a@@ b", 2, [0, 1, 1]),
-        ("? a@@ b", 1, [0, 0, 0]),
-        ("? ? a", 2, None),
     ],
 )
 def test_subwords_share_their_words_factor(tokens, count, wanted):
-    assert owners([None if each == "?" else each for each in tokens.split()], count) == wanted
+    assert owners(tokens.split(), count) == wanted
 
 
 @pytest.mark.parametrize("side", ["xx", "yy"])

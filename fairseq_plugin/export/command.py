@@ -41,6 +41,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise UsageError(f"there is no folder {arguments.data}")
     settings = {key: vars(arguments)[key] for key in ("data", "source_lang", "target_lang")}
     overrides = {key: value for key, value in settings.items() if value}
+    overrides["eval_bleu"] = False  # or the task would build its tokeniser and its generator
     models = [_load(path, overrides) for path in arguments.path.split(os.pathsep)]
     encoder = EnsembleEncoder(models)
     step = StatelessStep(models, arguments.beam, arguments.record_attention)
@@ -69,7 +70,7 @@ def run(arguments: argparse.Namespace) -> None:
             raise UsageError(f"torch could not export {arguments.path}: {error!r:.300}") from error
 
 
-def _load(path: str, overrides: dict[str, str]) -> Any:
+def _load(path: str, overrides: dict[str, Any]) -> Any:
     if not path:
         raise UsageError("a checkpoint's name is empty: look for a stray colon in --path")
     cfg = argparse.Namespace(checkpoint=CheckpointConfig(), common_eval=CommonEvalConfig(path=path))

@@ -33,6 +33,15 @@ class EnsembleEncoder(nn.Module):
     def forward(self, tokens: Tensor, factors: Tensor | None = None) -> list[Tensor]:
         if (factors is None) == bool(self.factors):
             raise UsageError(f"the models read these source factors: {list(self.factors)}")
+        shape = (len(tokens), len(self.factors))
+        if tokens.dim() != 1 or (factors is not None and factors.shape != shape):
+            raise UsageError("the encoder takes one sentence: [S] tokens, and [S, F] factors")
+        if len(tokens) > self.limit:
+            raise UsageError(f"the source is longer than the models' {self.limit} positions")
+        return self.encode(tokens, factors)
+
+    def encode(self, tokens: Tensor, factors: Tensor | None) -> list[Tensor]:
+        """Without the checks, which would fix the length in a trace."""
         return [member(tokens, factors) for member in self.members]
 
 
@@ -106,11 +115,10 @@ class EnsembleStep(nn.Module):
                 f"timestep {timestep} cannot follow {len(pasts[0])} steps: "
                 "call reset_incremental_states() before each sentence"
             )
-        place = prev_tokens.new_tensor(timestep)
-        states = [*encodings, *pasts]
-        tokens, scores, parents, attention, states = self.step(
-            prev_tokens, prev_scores, place, states
-        )
+        if timestep >= self.step.limit:
+            raise UsageError(f"timestep {timestep} is past the models' {self.step.limit} positions")
+        inputs = prev_tokens, prev_scores, prev_tokens.new_tensor(len(pasts[0]))
+        tokens, scores, parents, attention, states = self.step(*inputs, [*encodings, *pasts])
         self.pasts = states[len(encodings) :]
         return tokens, scores, parents, attention, encodings
 

@@ -22,7 +22,7 @@ class _Start(nn.Module):
         self.encoder, self.step = encoder, step
 
     def forward(self, tokens: Tensor, factors: Tensor | None = None) -> list[Tensor]:
-        encodings = self.encoder(tokens, factors)
+        encodings = self.encoder.encode(tokens, factors)
         return [*encodings, *self.step.empty_pasts(encodings)]
 
 
@@ -39,9 +39,7 @@ def write(encoder: EnsembleEncoder, step: StatelessStep, folder: Path, suffix: s
 
     save = {"pt2": _save_exported, "ts": _save_traced}[suffix]
     with warnings.catch_warnings():
-        warnings.simplefilter(
-            "ignore"
-        )  # of sizes read in Python; the check below has the last word
+        warnings.simplefilter("ignore")  # of sizes read in Python, which are checked below
         saved = (
             save(start, source, ({0: length},) * len(source), folder / f"encoder.{suffix}"),
             save(step, inputs, (rows, rows, None, sizes), folder / f"step.{suffix}"),
@@ -49,7 +47,8 @@ def write(encoder: EnsembleEncoder, step: StatelessStep, folder: Path, suffix: s
     # A trace can fix a size without saying so. Try others than the examples'.
     limit = int(min(3, encoder.limit, step.limit))
     for source in (_source(encoder, 1), _source(encoder, limit)):
-        torch.testing.assert_close(_run(*saved, source, limit), _run(start, step, source, limit))
+        found, wanted = _run(*saved, source, limit), _run(start, step, source, limit)
+        torch.testing.assert_close(found, wanted, atol=1e-3, rtol=1e-4)  # torch may reorder sums
 
 
 def _save_exported(module: nn.Module, inputs: tuple, sizes: tuple, path: Path) -> Program:

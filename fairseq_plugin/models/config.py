@@ -1,47 +1,44 @@
 """The architecture's own flags."""
 
 import itertools
-from dataclasses import dataclass, field, fields
+import math
+from dataclasses import dataclass, fields
 from typing import Any
 
 from fairseq.dataclass import FairseqDataclass
 
 from fairseq_plugin.errors import UsageError
-
-POSITION_MODES = ("raise", "clip", "wrap")
-COMBINATIONS = ("sum", "concat")
-
-
-def _option(default: Any, text: str) -> Any:
-    return field(default=default, metadata={"help": text})
+from fairseq_plugin.options.fields import choice, flag, option
 
 
 @dataclass
 class Extensions(FairseqDataclass):
-    source_factor_combine: str = _option("sum", "how factors join their word: sum or concat")
-    source_factor_dim: int = _option(8, "the width of each concatenated source factor")
-    relative_position_buckets: int = _option(0, "use T5's attention bias, with this many buckets")
-    relative_position_max_distance: int = _option(128, "longer distances share the last bucket")
-    adaptive_input_cutoffs: str = _option("", "where the vocabulary's bands meet, as in 2000,6000")
-    adaptive_input_divisor: float = _option(4.0, "each band is this many times narrower")
-    adaptive_input_dim: int = _option(0, "the first band's width (default: the model's)")
-    learned_positions: int = _option(0, "learn a table of this many positions, on both sides")
-    position_mode: str = _option("raise", "past the table's end: raise, clip or wrap")
-    length_ratio_head: bool = _option(False, "predict the target's length over the source's")
+    source_factor_combine: str = choice("how factors join their word", "sum", "concat")
+    source_factor_dim: int = option(8, "the width of each concatenated source factor")
+    relative_position_buckets: int = option(0, "use T5's attention bias, with this many buckets")
+    relative_position_max_distance: int = option(128, "longer distances share the last bucket")
+    adaptive_input_cutoffs: str = option("", "where the vocabulary's bands meet, as in 2000,6000")
+    adaptive_input_divisor: float = option(4.0, "each band is this many times narrower")
+    adaptive_input_dim: int = option(0, "the first band's width (default: the model's)")
+    learned_positions: int = option(0, "learn a table of this many positions, on both sides")
+    position_mode: str = choice("what happens past the table's end", "raise", "clip", "wrap")
+    length_ratio_head: bool = option(False, "predict the target's length over the source's")
 
 
-DEFAULTS = {each.name: each.default for each in fields(Extensions) if each.name != "_name"}
+FIELDS = [each for each in fields(Extensions) if each.name != "_name"]
 
 
 def check(args: Any, has_source_factors: bool) -> None:
     """Refuses flags that contradict each other, or that would have no effect."""
-    given = {name for name, default in DEFAULTS.items() if getattr(args, name) != default}
-    for name in sorted(given):
-        if isinstance(getattr(args, name), int | float) and getattr(args, name) <= 0:
-            raise UsageError(f"{_flag(name)} must be greater than 0")
+    given = {each.name: each for each in FIELDS if getattr(args, each.name) != each.default}
+    for name, each in given.items():
+        value, choices = getattr(args, name), each.metadata.get("choices")
+        if choices and value not in choices:
+            raise UsageError(f"{flag(name)} {value} is not one of {', '.join(choices)}")
+        if isinstance(value, int | float) and not 0 < value < math.inf:
+            raise UsageError(f"{flag(name)} must be a number greater than 0")
     buckets, cutoffs = args.relative_position_buckets, args.adaptive_input_cutoffs
     for name, is_met, need in [
-        ("source_factor_combine", args.source_factor_combine in COMBINATIONS, "sum or concat"),
         ("source_factor_combine", has_source_factors, "--source-factors"),
         ("source_factor_dim", "source_factor_combine" in given, "--source-factor-combine concat"),
         ("relative_position_buckets", buckets >= 4, "at least 4 buckets"),
@@ -58,7 +55,6 @@ def check(args: Any, has_source_factors: bool) -> None:
         ("relative_position_max_distance", buckets, "--relative-position-buckets"),
         ("adaptive_input_divisor", cutoffs, "--adaptive-input-cutoffs"),
         ("adaptive_input_dim", cutoffs, "--adaptive-input-cutoffs"),
-        ("position_mode", args.position_mode in POSITION_MODES, "raise, clip or wrap"),
         ("position_mode", args.learned_positions, "--learned-positions"),
         (
             "learned_positions",
@@ -67,14 +63,14 @@ def check(args: Any, has_source_factors: bool) -> None:
         ),
     ]:
         if name in given and not is_met:
-            raise UsageError(f"{_flag(name)} needs {need}")
+            raise UsageError(f"{flag(name)} needs {need}")
     if args.adaptive_input and not cutoffs:
         raise UsageError("--adaptive-input needs --adaptive-input-cutoffs")
 
 
 def cutoffs_of(args: Any, vocabulary: int, size: int) -> list[int]:
     """The cutoffs, once they are known to fit this vocabulary and this first band's width."""
-    text = args.adaptive_input_cutoffs
+    text = str(args.adaptive_input_cutoffs)  # Hydra may give a list, or one number
     try:
         cutoffs = [int(word) for word in text.strip("[]()").replace(",", " ").split()]
     except ValueError:
@@ -94,7 +90,3 @@ def cutoffs_of(args: Any, vocabulary: int, size: int) -> list[int]:
             f"{len(edges) - 1} bands no width, since the first has {size}"
         )
     return cutoffs
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")

@@ -1,7 +1,7 @@
 """`--criterion extended_cross_entropy`: the words' loss, plus those of the extra heads."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from fairseq import metrics
@@ -15,18 +15,15 @@ from torch.nn import functional
 
 from fairseq_plugin.errors import UsageError
 from fairseq_plugin.notices import warn
+from fairseq_plugin.options.fields import option
 
 FLAGS = {"factor_loss": "--target-factor-weight", "length_ratio_loss": "--length-ratio-weight"}
 
 
 @dataclass
 class ExtendedCriterionConfig(LabelSmoothedCrossEntropyCriterionConfig):
-    target_factor_weight: float = field(
-        default=1.0, metadata={"help": "the weight of each target factor's cross-entropy"}
-    )
-    length_ratio_weight: float = field(
-        default=1.0, metadata={"help": "the weight of each sentence's squared length-ratio error"}
-    )
+    target_factor_weight: float = option(1.0, "the weight of each target factor's cross-entropy")
+    length_ratio_weight: float = option(1.0, "the weight of each sentence's squared ratio error")
 
 
 @register_criterion("extended_cross_entropy", dataclass=ExtendedCriterionConfig)
@@ -51,7 +48,8 @@ class ExtendedCriterion(LabelSmoothedCrossEntropyCriterion):
         self, model: Any, net_output: Any, sample: Any, reduce: bool = True
     ) -> tuple[Tensor, Tensor]:
         loss, nll_loss = super().compute_loss(model, net_output, sample, reduce)
-        extra, pad = net_output[1], self.padding_idx
+        extra = net_output[1] if isinstance(net_output[1], dict) else {}  # an LSTM's is not
+        pad = self.padding_idx
         parts: dict[str, Any] = {}
         for index, logits in enumerate(extra.get("factor_logits", [])):
             wanted = sample["target_factors"][:, :, index]

@@ -21,24 +21,16 @@ def dictionaries_of(symbols: dict[str, list[str]]) -> dict[str, Dictionary]:
     return dictionaries
 
 
-def owners(tokens: Sequence[str | None], count: int) -> list[int] | None:
-    """Which of `count` factors each token takes: its own, or its word's. None if neither fits.
-
-    An unknown token, given as None, has lost the mark that says whether it ends a word.
-    """
+def owners(tokens: Sequence[str], count: int) -> list[int] | None:
+    """Which of `count` factors each token takes: its own, or its word's. None if neither fits."""
     if count == len(tokens):
         return list(range(count))
-    marks_starts = any(token and token.startswith("\u2581") for token in tokens)  # SentencePiece
-    for unknown_splits in (True, False):
-        splits = [
-            unknown_splits if token is None
-            else token.startswith("\u2581") if marks_starts
-            else not token.endswith("@@")
-            for token in (tokens[1:] if marks_starts else tokens[:-1])
-        ]  # fmt: skip
-        if tokens and sum(splits) + 1 == count:
-            return list(itertools.accumulate(splits, initial=0))
-    return None
+    if any(token.startswith("\u2581") for token in tokens):  # SentencePiece
+        splits = [token.startswith("\u2581") for token in tokens[1:]]
+    else:
+        splits = [not token.endswith("@@") for token in tokens[:-1]]
+    fits = tokens and sum(splits) + 1 == count
+    return list(itertools.accumulate(splits, initial=0)) if fits else None
 
 
 class FactoredDataset(BaseWrapperDataset):

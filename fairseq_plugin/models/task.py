@@ -1,7 +1,7 @@
 """`--task factored_translation`. Factor NAME is binarised in the data folder's subfolder NAME."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,16 +14,13 @@ from fairseq.tasks.translation import TranslationConfig, TranslationTask
 from fairseq_plugin.errors import UsageError
 from fairseq_plugin.models.factors import PAD, SIDES, FactoredDataset, owners
 from fairseq_plugin.models.stacks import ExtendedEncoder
+from fairseq_plugin.options.fields import option
 
 
 @dataclass
 class FactoredTranslationConfig(TranslationConfig):
-    source_factors: str = field(
-        default="", metadata={"help": "subfolders with the source's factors, as in case,tag"}
-    )
-    target_factors: str = field(
-        default="", metadata={"help": "subfolders with the target's factors, as in case,tag"}
-    )
+    source_factors: str = option("", "subfolders with the source's factors, as in case,tag")
+    target_factors: str = option("", "subfolders with the target's factors, as in case,tag")
 
 
 @register_task("factored_translation", dataclass=FactoredTranslationConfig)
@@ -102,19 +99,21 @@ class FactoredTranslationTask(TranslationTask):
         streams = [" ".join(parts[index + 1] for parts in whole) for index in range(count)]
         return " ".join(parts[0] or "|".join(parts) for parts in words), streams
 
-    def add_source_factors(self, sample: dict[str, Any], factors: list[list[str] | None]) -> None:
+    def add_source_factors(
+        self, sample: dict[str, Any], factors: list[list[str] | None], texts: Any = None
+    ) -> None:
         """Sets `src_factors`, from each row's list of space-separated streams.
 
         A stream has a symbol for each token, or one for each word, which its subwords then share.
+        `texts` are the rows in subwords, whose marks an unknown token has lost.
         """
         dictionaries, tokens = self.factors("source"), sample["net_input"]["src_tokens"]
         ids = tokens.new_full((*tokens.shape, len(dictionaries)), PAD)
         for row, given in enumerate(factors):
             line, is_real = sample["names"][row], tokens[row] != self.src_dict.pad()
-            words = [
-                None if token == self.src_dict.unk() else self.src_dict[token]
-                for token in tokens[row, is_real][:-1].tolist()
-            ]
+            words = [self.src_dict[token] for token in tokens[row, is_real][:-1].tolist()]
+            if texts:
+                words = texts[row].split()[: len(words)]  # the tokens may have been cut
             if not isinstance(given or [], list) or not all(type(s) is str for s in given or []):
                 raise UsageError(f"{line}: factors must be a list, with one string for each")
             streams = given or [""] * (0 if words else len(dictionaries))

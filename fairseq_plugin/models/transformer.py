@@ -1,12 +1,13 @@
 """`--arch extended_transformer`."""
 
-from argparse import ArgumentParser
+from argparse import ArgumentParser, Namespace
 from typing import Any
 
 from fairseq.criterions import CRITERION_REGISTRY
-from fairseq.dataclass.utils import gen_parser_from_dataclass
+from fairseq.dataclass.utils import gen_parser_from_dataclass, omegaconf_no_object_check
 from fairseq.models import register_model, register_model_architecture
 from fairseq.models.transformer import TransformerModel, base_architecture
+from omegaconf import DictConfig, OmegaConf, open_dict
 from torch import Tensor, nn
 
 from fairseq_plugin.errors import UsageError
@@ -35,6 +36,8 @@ class ExtendedTransformer(TransformerModel):
 
     @classmethod
     def build_model(cls, args: Any, task: Any) -> "ExtendedTransformer":
+        if isinstance(args, DictConfig):
+            args = _replace_hydra_keys(args)
         extended_architecture(args)
         if not hasattr(args, "extended_format"):
             _prepare_for_training(args, task)
@@ -86,9 +89,29 @@ class ExtendedTransformer(TransformerModel):
 
 @register_model_architecture("extended_transformer", "extended_transformer")
 def extended_architecture(args: Any) -> None:
-    for name, default in config.DEFAULTS.items():
-        setattr(args, name, getattr(args, name, default))
+    if isinstance(args, DictConfig):  # it may give None for a missing key, and not the default
+        return
+    for each in config.FIELDS:
+        setattr(args, each.name, getattr(args, each.name, each.default))
     base_architecture(args)
+
+
+def _replace_hydra_keys(node: Any) -> Namespace:
+    """Puts fairseq-train's flags in place of fairseq-hydra-train's `model`, to be saved as such.
+
+    fairseq's transformer reads only flags, and omegaconf would interpret a symbol such as `???`.
+    """
+    parser, root = ArgumentParser(), node._get_root()
+    ExtendedTransformer.add_args(parser)
+    keys: Any = OmegaConf.to_container(node, resolve=True)
+    for key in sorted(keys.keys() - {each.dest for each in parser._actions} - {"_name"}):
+        raise UsageError(f"model.{key} is not an option of extended_transformer")
+    limits = {key: root.task.get(key) for key in ("max_source_positions", "max_target_positions")}
+    args = Namespace(**limits | keys, arch=node._name, criterion=root.criterion._name)
+    with omegaconf_no_object_check(), open_dict(root):
+        del root["model"]
+        root.model = args
+    return args
 
 
 def _prepare_for_training(args: Any, task: Any) -> None:
