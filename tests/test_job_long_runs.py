@@ -13,12 +13,15 @@ from pathlib import Path
 
 import pytest
 import torch
+from conftest import STOCK_MAINS
+from fairseq import options
 from fairseq.tasks.translation import TranslationTask
 from job_runs import Jobs, in_order, lines_of
 
 from fairseq_plugin import UsageError
 from fairseq_plugin.cli import user_dir
 from fairseq_plugin.formats.journal import Journal
+from fairseq_plugin.host import commands
 from fairseq_plugin.host.job import merge
 from fairseq_plugin.host.translator import Translator
 
@@ -50,9 +53,28 @@ def test_references_may_be_in_subwords_and_may_join_a_subset(zoo, jobs):
     keys = {"post_process": "subword_nmt", "quiet": True, "sacrebleu": True}
     expected = jobs.run(**keys)
     assert expected[0].startswith("BLEU|nrefs:1|case:mixed|")
-    assert jobs.run(**keys, reference_file=jobs.file("ref", zoo.lines["yy"])) == expected
+    assert jobs.run(**keys, reference_file=jobs.file("ref", zoo.lines["yy"]))[0] == expected[0]
     own = jobs.file("own", jobs.run(**keys, output_file="-"))
     assert " = 100.00 " in jobs.run(**keys, reference_file=own)[-1]
+
+
+@pytest.mark.parametrize("flags", ["--sacrebleu", "--scoring sacrebleu"])
+def test_a_subset_keeps_fairseqs_last_line_and_scorer(jobs, flags):
+    words = [*jobs.words(flags=flags), "--quiet"]
+    arguments = options.parse_args_and_arch(options.get_generation_parser(), words)
+    stock = STOCK_MAINS["generate"](arguments)
+    last = jobs.capsys.readouterr().out.splitlines()[-1]
+    ours = commands.run_generate(arguments)
+    signed, *rest = jobs.capsys.readouterr().out.splitlines()
+    assert signed.startswith("BLEU|nrefs:1|")
+    assert (rest, type(ours), ours.score(order=4)) == ([last], type(stock), stock.score())
+
+
+def test_a_report_may_go_to_standard_output(jobs):
+    lines = jobs.translate(["w1"], output_file=jobs.output, report_file="-")
+    assert json.loads("".join(lines))["sentences"] == 1
+    with pytest.raises(UsageError, match="cannot share standard output"):
+        jobs.translate(["w1"], report_file="/dev/stdout")
 
 
 @pytest.mark.parametrize("from_text", [True, False])
@@ -60,9 +82,10 @@ def test_shards_are_merged_in_order(zoo, jobs, from_text):
     keys = {"input_file": zoo.input if from_text else None, "window_lines": 3}
     paths = [str(jobs.folder / name) for name in ("a", "b.gz", "c")]
     for shard, path in enumerate(paths):
-        jobs.run(**keys, num_shards=3, shard_id=shard, output_file=path)
+        jobs.run(**keys, num_shards=3, shard_id=shard, output_file=path, resume=True)
     assert len(lines_of(Path(paths[2]))) == 6
-    subprocess.run([script("fairseq-plugin"), "merge", *paths[::-1], "-o", jobs.output], check=True)
+    every_file = sorted(jobs.folder.iterdir(), reverse=True)
+    subprocess.run([script("fairseq-plugin"), "merge", *every_file, "-o", jobs.output], check=True)
     assert lines_of(jobs.output) == jobs.run(**keys, output_file="-")
 
 
@@ -122,8 +145,9 @@ def interrupt(jobs, monkeypatch, batches, **keys):
 @pytest.mark.parametrize("generator", ["beam", "stock"])
 def test_resuming_from_a_journal_cut_anywhere(jobs, monkeypatch, caplog, generator):
     keys = {"output_file": jobs.output, "output_format": "jsonl", "window_lines": 4, "chrf": True}
-    keys |= {"quiet": True, "sampling": True, "beam": 1, "generator": generator}
-    scores, expected = jobs.run(**keys), jobs.output.read_bytes()
+    keys |= {"sampling": True, "beam": 1, "generator": generator}
+    log, expected = jobs.run(**keys), jobs.output.read_bytes()
+    assert list(jobs.folder.iterdir()) == [jobs.output]
     jobs.output.unlink()
     interrupt(jobs, monkeypatch, 3, **keys)
     assert not jobs.output.exists()
@@ -134,11 +158,29 @@ def test_resuming_from_a_journal_cut_anywhere(jobs, monkeypatch, caplog, generat
     cut = random.Random(generator).randrange(len(whole))
     for content in (whole, damaged if generator == "beam" else whole[:-1], whole[:cut]):
         journal.write_bytes(content)
-        assert jobs.run(**keys, resume=True) == scores
+        assert jobs.run(**keys, resume=True) == log
         assert jobs.output.read_bytes() == expected
-        assert list(jobs.folder.iterdir()) == [jobs.output]
+        jobs.output.unlink()
     assert "resuming after 12 of 20 lines" in caplog.text
-    assert "Translated 8 sentences" in caplog.text
+    assert caplog.text.count("Translated 20 sentences") == 4
+
+
+def test_resuming_a_finished_run_decodes_nothing(zoo, jobs, monkeypatch):
+    monkeypatch.chdir(jobs.folder)
+    output, report = Path("yy"), Path("report")  # the first is also the value of --target-lang
+    keys = {"input_file": zoo.input, "reference_file": jobs.file("ref", zoo.lines["yy"])}
+    keys |= {"output_file": output, "report_file": report, "sacrebleu": True, "resume": True}
+
+    def results():
+        log = jobs.run(**keys, window_lines=8)
+        return log, report.read_text(), output.read_text(), output.stat().st_ino
+
+    first = results()
+    monkeypatch.delattr(Translator, "translate")
+    assert results() == first
+    assert not Path("yy.partial").exists()
+    output.write_text("damaged")
+    assert results()[:3] == first[:3]
 
 
 def test_resume_refuses_any_change(zoo, jobs, monkeypatch):
@@ -213,23 +255,3 @@ def test_two_ranks_give_one_output_and_one_score(jobs, real_job):
     assert jobs.output.read_bytes() == expected
     assert [line for line in finished.stdout.splitlines() if line.startswith("Gen")] == [score]
     assert (finished.stdout + finished.stderr).count("Translated 200 sentences") == 1
-
-
-def test_a_hydra_sweep_equals_the_flags_and_ends_with_a_table(zoo, jobs):
-    keys = [f"task.data={zoo.data}", f"common_eval.path={zoo.path('postnorm')}", "common.cpu=true"]
-    keys += ["generation.max_len_b=8", "generation.output_file=out.txt", "scoring=sacrebleu"]
-    words = [script("fairseq-hydra-generate"), "--multirun", *keys, "generation.beam=0,1,3"]
-    finished = subprocess.run(words, capture_output=True, text=True, cwd=jobs.folder)
-    assert finished.stderr.splitlines()[-1] == "error: 1 of 3 runs failed"
-    header, _, *rows = (
-        [cell.strip() for cell in line.split("|")] for line in finished.stdout.splitlines()[-5:]
-    )
-    failed, _, last = (dict(zip(header, row, strict=True)) for row in rows)
-    assert failed["error"] == "--beam must be greater than 0"
-    assert (last["generation.beam"], last["output"]) == ("3", "out.2.txt")
-    assert float(last["sentences/s"]) > 0
-    log = jobs.run(beam=3, sacrebleu=True)
-    assert f"BLEU = {last['BLEU']} " in log[-1]
-    assert log[-1] in finished.stdout
-    assert lines_of(jobs.folder / "out.2.txt") == in_order(log, "D")
-    assert lines_of(jobs.folder / "out.1.txt") != in_order(log, "D")

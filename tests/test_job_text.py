@@ -3,9 +3,12 @@
 import gzip
 import io
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
+from extended_zoo import ExtendedZoo
+from fairseq.data.encoders.sentencepiece_bpe import SentencepieceBPE
 from fairseq.tasks.translation import TranslationTask
 from job_runs import Jobs, in_order, lines_of
 
@@ -13,6 +16,7 @@ import fairseq_plugin
 from fairseq_plugin import UsageError
 from fairseq_plugin.formats.lines import LONGEST_LINE
 from fairseq_plugin.host.job import collating
+from fairseq_plugin.host.text import Text
 from fairseq_plugin.host.translator import Translator
 
 
@@ -165,15 +169,50 @@ def test_the_tokenizer_and_bpe_apply(jobs, monkeypatch, caplog):
     assert jobs.translate(["p1-w2 " * 5]) == [plain.upper() + " ."]
 
 
+def test_a_line_break_is_scored_as_it_is_written(jobs, monkeypatch):
+    monkeypatch.setattr(Text, "decode", lambda *_: "a b-\nc d e")  # sacreBLEU would join b and c
+    keys = {"reference_file": jobs.file("ref", ["a b- c d e"]), "output_file": jobs.output}
+    assert " = 100.00 " in jobs.translate(["w1"], **keys, sacrebleu=True)[-1]
+    assert lines_of(jobs.output) == ["a b- c d e"]
+
+
+def test_sentencepiece_is_not_undone_twice(jobs, monkeypatch):
+    bpe = object.__new__(SentencepieceBPE)
+    bpe.encode = str
+    monkeypatch.setattr(TranslationTask, "build_bpe", lambda *_: bpe)
+    monkeypatch.setattr("fairseq.data.data_utils.post_process", lambda *_: "joined words")
+    assert jobs.translate(["w1"], post_process="sentencepiece") == ["joined words"]
+
+
+@pytest.mark.parametrize(
+    ("removal", "pieces"),
+    [("wordpiece", "_a b _c"), ("letter", "a b | c |"), ("_EOW", "a b_EOW c")],
+)
+def test_only_a_reference_in_subwords_is_joined(removal, pieces):
+    text = SimpleNamespace(bpe=None, post_process=removal)
+    assert Text.reference(text, pieces) == "ab c"
+    assert Text.reference(text, "snake_case or | more") == "snake_case or | more"
+
+
 def test_a_line_that_is_too_long(jobs, caplog):
     lines, limit = ["w1 w2 w3", "w1 w2 w3 w4"], {"max_source_positions": 4}
     with pytest.raises(UsageError, match=r"in\.txt, line 2: it has 4 tokens.* model takes 3"):
-        jobs.translate(lines, **limit, output_file=jobs.output)
+        jobs.translate(lines, **limit, output_file=jobs.output, window_lines=1)
     assert list(jobs.folder.iterdir()) == [jobs.input]
     whole, cut = jobs.translate(lines, **limit, truncate_input=True, max_tokens=2)
     assert cut == whole != ""
     assert jobs.translate(lines, **limit, skip_invalid_size_inputs_valid_test=True) == [whole, ""]
     assert "line 2: it has 4 tokens, and the model takes 3, so it is left empty" in caplog.text
+
+
+def test_factors_of_words_are_cut_with_their_subwords(tmp_path, capsys, monkeypatch, samples):
+    (tmp_path / "zoo").mkdir()
+    jobs = Jobs(ExtendedZoo(tmp_path / "zoo"), tmp_path, capsys)
+    monkeypatch.setattr(Text, "encode", lambda _, line: line.replace("-", "@@ "))
+    lines = ["p1-w2|upper|A p2-p3-w4|title|B w5|lower|C", "p1@@|upper|A w2|upper|A p2@@|title|B"]
+    cut, whole = jobs.translate(lines, "source_sum", max_source_positions=4, truncate_input=True)
+    assert cut == whole
+    assert torch.equal(*samples[0]["net_input"]["src_factors"])
 
 
 def test_a_skipped_sentence_of_a_subset_keeps_its_line(zoo, jobs):
@@ -222,6 +261,12 @@ def test_flags_that_text_cannot_show_get_a_warning(jobs, caplog):
     jobs.translate(["w1"], nbest=2, chrf=True)
     assert "--nbest: no effect on text output" in caplog.text
     assert "--chrf: no effect without references" in caplog.text
+    jobs.run(output_file="-", print_step=True)
+    assert "--print-step: no effect on text output" in caplog.text
+    jobs.run(window_lines=2)
+    assert "--window-lines: no effect without --output-file" in caplog.text
+    jobs.translate(["w1"], "postnorm", "--scoring sacrebleu")
+    assert "--scoring: no effect without references" in caplog.text
 
 
 def test_a_terminal_gets_a_bar_with_the_total(jobs, monkeypatch):

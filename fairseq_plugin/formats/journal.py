@@ -17,6 +17,7 @@ from fairseq_plugin.errors import UsageError
 
 FORMAT = "fairseq-plugin resume"
 VERSION = 1
+SUFFIX = ".resume"
 
 
 class Journal:

@@ -7,12 +7,12 @@ import json
 import logging
 import sys
 from collections.abc import Iterable
-from typing import Any, TextIO
+from typing import Any, NamedTuple, TextIO
 
 from fairseq import utils
 
 from fairseq_plugin.formats import shards
-from fairseq_plugin.formats.drafts import draft_of
+from fairseq_plugin.formats.streams import is_stream
 from fairseq_plugin.host.job import checks, output, reading, settings
 from fairseq_plugin.host.job.answers import Answer, Answerer
 from fairseq_plugin.host.job.batches import Batch, Feed, Share
@@ -26,9 +26,18 @@ from fairseq_plugin.host.text import Text
 from fairseq_plugin.host.translator import Translator, one_line
 from fairseq_plugin.notices import warn
 from fairseq_plugin.options import GenerationOptions
-from fairseq_plugin.options.job import is_stream
 
 REPORT_VERSION = 1
+
+
+class Window(NamedTuple):
+    """All that it adds to a job but its lines. `--resume` keeps this with them."""
+
+    sentences: int
+    tokens: int
+    seconds: float  # of the busiest rank, since the job's first line
+    log: str
+    pairs: list[Pair]
 
 
 def main(cfg: Any) -> Any:
@@ -68,12 +77,12 @@ class Job:
         generator = translator.build_generator(extra_gen_cls_kwargs=fusion)
         with one_line("cannot set up the text processing"):
             self.text = Text(cfg, translator.task, generator)
-            self.quality = Quality(cfg, options, self.text)
+            self.quality = Quality(cfg, options, self.text, options.reference_file is None)
         from_text = options.input_file is not None
-        logs = not (from_text or options.writes_to_stdout or cfg.common_eval.quiet)
+        logs = checks.prints_fairseqs_lines(cfg, options)
         self.answerer = Answerer(translator, self.text, from_text=from_text, logs=logs)
-        self.sentences = self.tokens = 0  # of this run, without those that it resumed from
-        self.seconds = 0.0  # of the busiest rank
+        self.sentences = self.tokens = 0
+        self.seconds = 0.0
 
     def open_output(
         self, stdout: output.Output | None
@@ -105,19 +114,17 @@ class Job:
 
     def decode(self, lines: output.Output | None) -> None:
         saved = 0
-        for pairs in lines.saved_windows() if lines else ():
-            self.quality.add([Pair(*pair) for pair in pairs])
+        for *counts, pairs in lines.saved_windows() if lines else ():
+            self._count(Window._make([*counts, list(map(Pair._make, pairs))]))
             saved += 1
-        saved = self.ranks.from_first(saved)
+        saved, earlier = self.ranks.from_first(saved), self.seconds
         with contextlib.closing(self._progress(saved)) as progress:
             for window in itertools.islice(self.feed.windows(self.text), saved, None):
-                shares = self.ranks.gather(
-                    (self._answer(window, progress), self.translator.seconds)
-                )
-                if shares:
-                    self.seconds = max(seconds for _, seconds in shares)
+                answers = self._answer(window, progress)
+                if shares := self.ranks.gather((answers, self.translator.seconds)):
+                    answers = [answer for share, _ in shares for answer in share]
                     with progress.bar.external_write_mode(self.log):
-                        self._write([each for answers, _ in shares for each in answers], lines)
+                        self._write(answers, earlier + max(each for _, each in shares), lines)
 
     def finish(self) -> None:
         log_speed(self.sentences, self.tokens, self.seconds)
@@ -127,9 +134,12 @@ class Job:
             print(f"Generate {self.feed.name} {summary}", file=self.log)
         elif unused := self.options.changed("sacrebleu", "chrf", "ter"):
             warn(f"{', '.join(unused)}: no effect without references")
+        elif self.quality.name != "bleu":
+            warn("--scoring: no effect without references")
         if self.options.report_file is not None:
-            with draft_of(self.options.report_file) as draft:
-                draft.write_text(json.dumps(self.report(), indent=1) + "\n")
+            self.log.flush()  # they may share a stream
+            with output.whole(self.options.report_file) as file:
+                file.write(f"{json.dumps(self.report(), indent=1)}\n".encode())
 
     def report(self) -> dict[str, Any]:
         return {
@@ -146,9 +156,9 @@ class Job:
         share = Share(self.shard + self.shards * ranks.rank, self.shards * ranks.size)
         if options.input_file is not None:
             return reading.TextFeed(self.translator, share, size)
-        is_ordered = options.writes_lines or options.reference_file or ranks.size > 1
+        kind = OrderedSubset if checks.is_ordered(options, ranks) else SortedSubset
         with one_line(f"cannot read the subset {self.cfg.dataset.gen_subset}"):
-            return (OrderedSubset if is_ordered else SortedSubset)(self.translator, share)
+            return kind(self.translator, share)
 
     def _progress(self, saved_windows: int) -> Progress:
         size, done = self.feed.size, saved_windows * self.options.window_lines * self.ranks.size
@@ -168,14 +178,21 @@ class Job:
             progress.advance(len(batch.rows) * self.ranks.size)
         return answers
 
-    def _write(self, answers: list[Answer], lines: output.Output | None) -> None:
+    def _write(self, answers: list[Answer], seconds: float, lines: output.Output | None) -> None:
         if self.feed.is_ordered:
             answers.sort()
         pairs = [answer.pair for answer in answers if answer.pair]
+        log = "".join(answer.log for answer in answers)
+        window = Window(len(answers), sum(answer.tokens for answer in answers), seconds, log, pairs)
         if lines:
-            lines.write([answer.line for answer in answers], pairs)
-        self.log.write("".join(answer.log for answer in answers))
-        self.quality.add(pairs)
-        self.sentences += len(answers)
-        self.tokens += sum(answer.tokens for answer in answers)
+            lines.write([answer.line for answer in answers], window)
+        self._count(window)
+
+    def _count(self, window: Window) -> None:
+        if self.answerer.logs:
+            self.log.write(window.log)
+        self.quality.add(window.pairs)
+        self.sentences += window.sentences
+        self.tokens += window.tokens
+        self.seconds = window.seconds
         self.feed.log({"wps": round(self.tokens / self.seconds) if self.seconds else 0})

@@ -49,7 +49,7 @@ def _run(cfg: Any) -> sweep.Report:
     if in_sweep:
         sweep.number_outputs(cfg, int(job.num))
     try:
-        return _generate(cfg)
+        return run_job(cfg)
     except UsageError as error:
         if not in_sweep or "TORCHELASTIC_RUN_ID" in os.environ:  # ranks must stay in step
             sys.exit(error_line(error))
@@ -57,7 +57,7 @@ def _run(cfg: Any) -> sweep.Report:
         return {"error": error_line(error).removeprefix("error: ")}  # and the sweep goes on
 
 
-def _generate(cfg: Any) -> sweep.Report:
+def run_job(cfg: Any) -> sweep.Report:
     cfg.model = None  # the checkpoint describes it
     task: Any = OmegaConf.to_container(cfg.task)
     if task.get("data", "not needed") in (None, MISSING):

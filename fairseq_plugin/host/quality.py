@@ -22,7 +22,11 @@ class Pair(NamedTuple):
 
 
 class Tally:
-    """A sacreBLEU metric as running sums, so that no sentence is kept."""
+    """A sacreBLEU metric as running sums, so that no sentence is kept.
+
+    Its public `corpus_score` holds every reference's n-grams at once, and chrF's results cannot be
+    added up. So this calls the two private steps of that method, as its significance tests do.
+    """
 
     def __init__(self, metric: Any):
         self.metric = metric
@@ -49,7 +53,9 @@ class Tally:
 
 
 class Quality:
-    def __init__(self, cfg: Any, options: GenerationOptions, text: Text):
+    def __init__(
+        self, cfg: Any, options: GenerationOptions, text: Text, is_binarised: bool = False
+    ):
         self.name = getattr(cfg.scoring, "_name", cfg.scoring) or "bleu"
         self.sentences = self.tokenised = 0
         self.tallies: list[Tally] = []
@@ -60,8 +66,10 @@ class Quality:
             self.tallies.append(Tally(BLEU(cfg.scoring.sacrebleu_lowercase, True, tokenize)))
         elif options.sacrebleu:
             self.tallies.append(Tally(BLEU(force=True)))
+        self.is_signed = is_signed
         self.scorer: Any
-        if is_signed or (options.sacrebleu and self.name == "bleu"):
+        # Scripts read the last line of a run on binarised references, so it stays fairseq's.
+        if not is_binarised and (is_signed or (options.sacrebleu and self.name == "bleu")):
             self.scorer = self.tallies[0]
         else:
             self.scorer = scoring.build_scorer(cfg.scoring, text.target_dictionary)
@@ -69,7 +77,7 @@ class Quality:
 
         self.scores_words = text.post_process is not None or text.replacements is not None
         self.scores_words |= bool(options.input_file or options.reference_file)
-        self.has_bpe = bool(cfg.bpe)
+        self.needs_advice = bool(cfg.bpe) and not options.sacrebleu
         self.eos = text.target_dictionary.eos()
         # A copy: fairseq numbers new words by adding them to the models' own dictionary.
         self.word_numbers = dict(text.target_dictionary.indices)
@@ -99,7 +107,7 @@ class Quality:
         if not self.sentences:
             return []
         scores = [json.loads(tally.format(width=4, is_json=True)) for tally in self.tallies]
-        if isinstance(self.scorer, Tally):
+        if self.is_signed or isinstance(self.scorer, Tally):
             return scores
         try:
             score = round(float(self.scorer.score()), 4)
@@ -112,7 +120,7 @@ class Quality:
         if hasattr(self.scorer, "add_string"):
             self.scorer.add_string(pair.reference, pair.output)
             return
-        if self.has_bpe:
+        if self.needs_advice:
             unit = "space-separated words" if self.scores_words else "tokens"
             warn(f"BLEU is computed on {unit}: pass --sacrebleu for sacreBLEU's")
         reference, output = pair.reference_tokens, pair.output_tokens

@@ -1,11 +1,13 @@
 """From tokens to the strings that fairseq prints and scores."""
 
+import re
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from fairseq import tokenizer
 from fairseq.data import Dictionary, data_utils
+from fairseq.data.encoders.sentencepiece_bpe import SentencepieceBPE
 
 from fairseq_plugin.errors import UsageError
 from fairseq_plugin.generators import alignment
@@ -15,7 +17,12 @@ from fairseq_plugin.generators.reranking import BayesRiskReranker
 # What argparse stores for a bare --replace-unk.
 NO_REPLACEMENT_FILE = ("", "@@ ")
 # Each of these removals also deletes spaces, so it would ruin a line that has no subwords.
-SUBWORD_MARKS = {"sentencepiece": "\u2581", "wordpiece": "_", "letter": "|", "_EOW": "_EOW"}
+IN_SUBWORDS = {
+    "sentencepiece": "\u2581",
+    "wordpiece": r"^\s*_",
+    "letter": r"^\s*\S( \S)*\s*$",
+    "_EOW": "_EOW",
+}
 
 
 class Source(NamedTuple):
@@ -51,13 +58,15 @@ class Text:
         return line
 
     def decode(self, line: str) -> str:
-        for step in (self.bpe, self.tokenizer):
+        # To join SentencePiece's subwords a second time would delete every space.
+        is_joined = self.post_process == "sentencepiece" and type(self.bpe) is SentencepieceBPE
+        for step in (None if is_joined else self.bpe, self.tokenizer):
             line = line if step is None else step.decode(line)
         return line
 
     def reference(self, line: str) -> str:
         """A line of `--reference-file` as it is scored, whether or not it is in subwords."""
-        if self.bpe is None and SUBWORD_MARKS.get(self.post_process, "") in line:
+        if self.bpe is None and re.search(IN_SUBWORDS.get(self.post_process, ""), line):
             return data_utils.post_process(line, self.post_process)
         return line
 

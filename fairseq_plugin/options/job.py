@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Optional
 
 from fairseq_plugin.errors import UsageError
+from fairseq_plugin.formats.streams import STANDARD_OUTPUT, is_stream
 from fairseq_plugin.options.fields import choice, flag, option
 
 READ = ("input_file", "reference_file")
@@ -44,7 +45,7 @@ class JobOptions:
 
     @property
     def writes_to_stdout(self) -> bool:
-        return self.writes_lines and self.output_file in (None, "-", "/dev/stdout")
+        return self.writes_lines and self.output_file in (None, *STANDARD_OUTPUT)
 
     def job_flags(self) -> list[str]:
         """Those in use. Only fairseq-generate's driver for text heeds them."""
@@ -58,6 +59,8 @@ class JobOptions:
             raise UsageError("--input-file and --reference-file cannot both be standard input")
         if self.resume and (self.output_file is None or self.writes_to_stdout):
             raise UsageError("--resume needs --output-file")
+        if self.writes_to_stdout and self.report_file in STANDARD_OUTPUT:
+            raise UsageError("--report-file and the translations cannot share standard output")
         files: dict[str, str] = {}
         for name in READ + WRITTEN:
             path = getattr(self, name)
@@ -67,13 +70,6 @@ class JobOptions:
                 earlier = files.setdefault(os.path.realpath(path), name)
                 if earlier != name and name in WRITTEN:
                     raise UsageError(f"{flag(name)} would overwrite {flag(earlier)} {path}")
-
-
-def is_stream(path: str | None) -> bool:
-    """Whether it is a pipe or a device, which cannot be read twice, or be replaced."""
-    if path is None or path == "-" or path.startswith(("/dev/std", "/dev/fd/")):
-        return path is not None
-    return os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
 
 
 def _is_json(given: str, path: str | None) -> bool:

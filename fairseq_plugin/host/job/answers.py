@@ -31,6 +31,7 @@ class Answerer:
         self.translator, self.text, self.from_text, self.logs = translator, text, from_text, logs
         self.options = options = translator.options
         self.writes_json = options.writes_lines and options.writes_json
+        self.writes_text = (from_text or options.writes_lines) and not self.writes_json
         folder = options.plot_attention
         self.plots = None if folder is None else AttentionPlots(folder, text)
 
@@ -56,13 +57,13 @@ class Answerer:
         if hypotheses:
             best = hypotheses[0]
             output, tokens = text.decode(text.hypothesis(best, source)), best["tokens"].tolist()
+            if self.writes_text and ("\n" in output or "\r" in output):
+                output = " ".join(output.splitlines())  # a byte-level BPE can write them
             line = text.with_factors(output, best, source, decoded=True)
             if self.plots is not None:
                 self.plots.draw(row, best, source)
         if self.writes_json:
             line = as_line(self._record(row, hypotheses, source, output))
-        elif "\n" in line or "\r" in line:  # a byte-level BPE can write them
-            line = " ".join(line.splitlines())
         pair = None
         if row.reference is not None:
             known = None if self.from_text else row.reference_tokens

@@ -14,6 +14,7 @@ from fairseq_plugin.host.job.answers import Answerer
 from fairseq_plugin.host.job.encoding import Encoder
 from fairseq_plugin.host.text import Text
 from fairseq_plugin.host.translator import Translator, one_line
+from fairseq_plugin.notices import warn
 from fairseq_plugin.options.fields import flag
 
 ONLY_IN_COMMANDS = (
@@ -32,6 +33,8 @@ class Model:
         data = os.path.dirname(utils.split_paths(path)[0]) if data is None else data
         cfg = _parse([os.path.abspath(data), f"--path={path}", *_as_flags(options)])
         cfg.generation.no_seed_provided = "seed" not in options  # the caller's state is theirs
+        if cfg.generation.nbest > 1 and not cfg.generation.sampling:
+            warn("nbest: no effect, since translate() returns only the best")
         translator = Translator(cfg, logging.getLogger("fairseq_plugin"))
         generator = translator.build_generator()
         with one_line("cannot set up the text processing"):

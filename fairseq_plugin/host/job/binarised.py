@@ -9,12 +9,12 @@ from fairseq.data import RoundRobinZipDatasets, data_utils
 from torch.utils.data import DataLoader
 
 from fairseq_plugin.errors import UsageError
+from fairseq_plugin.formats.streams import is_stream
 from fairseq_plugin.host import subsets
 from fairseq_plugin.host.job.batches import Batch, Feed, Row, Share, labelled
 from fairseq_plugin.host.job.reading import Line, windows_of, with_references
 from fairseq_plugin.host.text import Text
 from fairseq_plugin.host.translator import Translator
-from fairseq_plugin.options.job import is_stream
 
 
 class SortedSubset(Feed):

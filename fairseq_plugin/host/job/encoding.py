@@ -72,7 +72,7 @@ class Encoder:
         """The longest first, so that memory runs out early if it is going to."""
         rows, sources, unanswered = [], [], []
         for row in window:
-            if tokens := self._encode(row):
+            if tokens := self.encode(row):
                 rows.append(row)
                 sources.append(tokens)
             else:
@@ -90,7 +90,7 @@ class Encoder:
             chosen = indices[sample["id"].numpy()].tolist()
             yield self._batch([rows[index] for index in chosen], sample)
 
-    def _encode(self, row: Row) -> list[int]:
+    def encode(self, row: Row) -> list[int]:
         if row.record:
             self._check_keys(row)
         row.words, tokens = self._source((row.words or "").strip())

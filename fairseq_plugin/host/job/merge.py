@@ -1,18 +1,15 @@
 """`fairseq-plugin merge`: the outputs of shards, back in the order of the input."""
 
 import argparse
-import contextlib
 import gzip
 import itertools
 import os
-import sys
 import zlib
 from collections.abc import Iterator
 
 from fairseq_plugin.errors import UsageError
-from fairseq_plugin.formats import shards
-from fairseq_plugin.formats.drafts import draft_of
-from fairseq_plugin.host.job.output import packed, writing
+from fairseq_plugin.formats import journal, shards
+from fairseq_plugin.host.job.output import whole
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,20 +18,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    # A pattern such as out.* also matches the labels.
-    labels = {path + shards.SUFFIX for path in arguments.shards}
-    paths = _in_order([path for path in arguments.shards if path not in labels])
+    # A pattern such as out.* also matches what lies beside each shard.
+    beside = {path + end for path in arguments.shards for end in (shards.SUFFIX, journal.SUFFIX)}
+    paths = _in_order([path for path in arguments.shards if path not in beside])
     name = arguments.output_file
     if os.path.realpath(name) in map(os.path.realpath, paths):
         raise UsageError(f"--output-file would overwrite the shard {name}")
     rounds = itertools.zip_longest(*map(_lines, paths), fillvalue=b"")
-    with writing(name), contextlib.ExitStack() as stack:
-        output = sys.stdout.buffer
-        if name not in ("-", "/dev/stdout"):
-            file = stack.enter_context(stack.enter_context(draft_of(name)).open("wb"))
-            output = stack.enter_context(packed(file, name))
+    with whole(name) as output:
         output.writelines(map(b"".join, rounds))
-        output.flush()
 
 
 def _in_order(paths: list[str]) -> list[str]:

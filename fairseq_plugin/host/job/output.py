@@ -1,6 +1,7 @@
 """Where ordered lines go. A file appears whole; until then its lines are kept for `--resume`."""
 
 import contextlib
+import filecmp
 import gzip
 import os
 import sys
@@ -10,40 +11,34 @@ from typing import Any
 
 from fairseq_plugin.errors import UsageError
 from fairseq_plugin.formats import shards
-from fairseq_plugin.formats.journal import Journal
+from fairseq_plugin.formats.drafts import draft_of
+from fairseq_plugin.formats.journal import SUFFIX, Journal
+from fairseq_plugin.formats.streams import STANDARD_OUTPUT, is_stream
 from fairseq_plugin.notices import warn
 
 
 class Output:
-    """A stream. Each window's lines are sent on at once."""
+    """Each window's lines are sent on at once. A file's go to its journal first."""
 
-    def __init__(self, stream: Any, name: str):
-        self.stream, self.name = stream, name
+    def __init__(self, stream: Any, name: str, journal: Journal | None = None):
+        self.stream, self.name, self.journal = stream, name, journal
 
-    def saved_windows(self) -> Iterator[list[Any]]:
+    def saved_windows(self) -> Iterator[Any]:
         """Writes an earlier run's lines again, and yields what was kept with each window."""
-        return iter(())
+        for lines, kept in self.journal.windows() if self.journal else ():
+            self._send(lines)
+            yield kept
 
-    def write(self, lines: list[str], kept: list[Any]) -> None:
+    def write(self, lines: list[str], kept: Any) -> None:
+        if self.journal:
+            with writing(self.name):
+                self.journal.append([lines, kept])
+        self._send(lines)
+
+    def _send(self, lines: list[str]) -> None:
         with writing(self.name):
             self.stream.write("".join(f"{line}\n" for line in lines).encode())
             self.stream.flush()
-
-
-class JournalledOutput(Output):
-    def __init__(self, stream: Any, name: str, journal: Journal):
-        super().__init__(stream, name)
-        self.journal = journal
-
-    def saved_windows(self) -> Iterator[list[Any]]:
-        for lines, kept in self.journal.windows():
-            super().write(lines, kept)
-            yield kept
-
-    def write(self, lines: list[str], kept: list[Any]) -> None:
-        with writing(self.name):
-            self.journal.append([lines, kept])
-        super().write(lines, kept)
 
 
 @contextlib.contextmanager
@@ -66,10 +61,24 @@ def standard_output() -> Output:
 
 
 @contextlib.contextmanager
+def whole(name: str) -> Iterator[Any]:
+    """For bytes. A file appears whole or not at all, and a stream is never replaced."""
+    with writing(name), contextlib.ExitStack() as stack:
+        file: Any = sys.stdout.buffer
+        if not is_stream(name):
+            file = stack.enter_context(stack.enter_context(draft_of(name)).open("wb"))
+        elif name not in STANDARD_OUTPUT:
+            file = stack.enter_context(open(name, "ab"))
+        with packed(file, name) as stream:
+            yield stream
+        file.flush()
+
+
+@contextlib.contextmanager
 def open_stream(name: str) -> Iterator[Output]:
     with contextlib.ExitStack() as stack:
         with writing(name):
-            file = stack.enter_context(open(name, "wb", buffering=0))
+            file = stack.enter_context(open(name, "ab", buffering=0))
         yield Output(stack.enter_context(packed(file, name)), name)
 
 
@@ -82,14 +91,14 @@ def open_file(
     with contextlib.ExitStack() as stack:
         with writing(name):
             path.parent.mkdir(parents=True, exist_ok=True)
-            journal = Journal(Path(f"{path}.resume"))
+            journal = Journal(Path(f"{path}{SUFFIX}"))
             stack.callback(_close, journal.file)
             _prepare(journal, name, settings, resume)
             file = partial.open("wb")
             stack.callback(_close, file)
         with packed(file, name) as stream:
             try:
-                yield JournalledOutput(stream, name, journal)
+                yield Output(stream, name, journal)
             except BaseException:
                 if not journal.has_windows():
                     partial.unlink()
@@ -98,10 +107,14 @@ def open_file(
         with writing(name):
             file.flush()
             os.fsync(file.fileno())
-            Path(name + shards.SUFFIX).unlink(missing_ok=True)  # it described the old file
-            partial.replace(path)
+            if resume and path.exists() and filecmp.cmp(partial, path, shallow=False):
+                partial.unlink()
+            else:
+                Path(name + shards.SUFFIX).unlink(missing_ok=True)  # it described the old file
+                partial.replace(path)
             on_finish()
-            journal.path.unlink()
+            if not resume:  # or a job that is queued again would decode it all again
+                journal.path.unlink()
 
 
 def _close(file: Any) -> None:
@@ -112,7 +125,7 @@ def _close(file: Any) -> None:
 def _prepare(journal: Journal, name: str, settings: dict[str, Any], resume: bool) -> None:
     if not (resume and journal.has_settings()):
         if journal.has_windows():
-            warn(f"starting {name} again: --resume would have continued an unfinished run")
+            warn(f"starting {name} again: --resume would have kept an earlier run's lines")
         journal.start(settings)
     elif changed := shards.differences(settings, journal.settings()):
         raise UsageError(

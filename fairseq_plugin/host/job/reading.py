@@ -6,13 +6,13 @@ from collections.abc import Iterable, Iterator
 from fairseq_plugin.errors import UsageError
 from fairseq_plugin.formats.lines import numbered_lines, place
 from fairseq_plugin.formats.records import parse_record
+from fairseq_plugin.formats.streams import is_stream
 from fairseq_plugin.host.job.batches import Batch, Feed, Row, Share
 from fairseq_plugin.host.job.encoding import Encoder
 from fairseq_plugin.host.text import Text
 from fairseq_plugin.host.translator import Translator
 from fairseq_plugin.notices import warn
 from fairseq_plugin.options import GenerationOptions
-from fairseq_plugin.options.job import is_stream
 
 Line = tuple[int, str, str | None]  # its number from 1, its text and its reference
 
@@ -64,9 +64,27 @@ class TextFeed(Feed):
 
     def windows(self, text: Text) -> Iterator[Iterable[Batch]]:
         encoder = Encoder(self.translator, text)
+        if self.size is not None and not (encoder.skips or encoder.truncates):
+            self._refuse_long_lines(encoder)
         lines = with_references(self._lines(), self.options.reference_file, self.path)
         for window in windows_of(lines, self.options.window_lines, self.share):
             yield encoder.batches(self._rows(window, encoder))
+
+    def _refuse_long_lines(self, encoder: Encoder) -> None:
+        """Now, and not hours in: the remedy is a changed setting, which `--resume` refuses."""
+        path = self.options.reference_file
+        path = path if self.options.score_reference and not is_stream(path) else None
+        lines = with_references(numbered_lines(self.path), path, self.path)
+        suspects = (  # a token takes at least a byte
+            (number, line, reference)
+            for number, line, reference in itertools.islice(
+                lines, self.share.first, None, self.share.of
+            )
+            if len(line.encode()) >= encoder.longest_source
+            or len((reference or "").encode()) >= encoder.longest_target
+        )
+        for row in self._rows(suspects, encoder):
+            encoder.encode(row)
 
     def _lines(self) -> Iterator[tuple[int, str]]:
         number, assumes_text = 0, self.options.input_format == "auto"
@@ -81,7 +99,7 @@ class TextFeed(Feed):
         if not number:
             warn(f"{self.name} is empty")
 
-    def _rows(self, window: list[Line], encoder: Encoder) -> Iterator[Row]:
+    def _rows(self, window: Iterable[Line], encoder: Encoder) -> Iterator[Row]:
         reads_json = self.options.reads_json
         for number, line, reference in window:
             name = place(self.path, number)

@@ -6,6 +6,7 @@ import os
 import re
 from argparse import Namespace
 from collections.abc import Iterator
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,10 @@ from fairseq import utils
 from omegaconf import OmegaConf
 
 from fairseq_plugin.formats.shards import digest
+from fairseq_plugin.formats.streams import is_stream
 from fairseq_plugin.options import GenerationOptions
 from fairseq_plugin.options.fields import flag
-from fairseq_plugin.options.job import WRITTEN, is_stream
+from fairseq_plugin.options.job import WRITTEN
 
 # Every key of these groups counts, so a new option needs no entry here.
 WHOLE_GROUPS = ("generation", "common_eval", "task", "tokenizer", "bpe", "scoring")
@@ -28,13 +30,16 @@ CHOSEN_KEYS = {
     ),
 }
 UNHEEDED = ("resume", "quiet", "results_path", "data", "input_format", "output_format", *WRITTEN)
+# These are words, even where a file happens to have the same name.
+NAMES = ("--source-lang", "--target-lang", "--gen-subset", "--generator", "--task", "--scoring")
 # These change only rounding, so shards may differ in them.
 BATCHING = ("--batch-size", "--max-tokens", "--required-batch-size-multiple", "--window-lines")
 
 
 def describe(cfg: Any, options: GenerationOptions) -> dict[str, Any]:
     """A file stands here by its content, so it may be moved."""
-    settings = {name: _by_content(value) for name, value in _flags(cfg)}
+    names = {*NAMES, *(flag(each.name) for each in fields(options) if "choices" in each.metadata)}
+    settings = {name: each if name in names else _by_content(each) for name, each in _flags(cfg)}
     settings["--input-format"] = "jsonl" if options.reads_json else "text"
     settings["--output-format"] = "jsonl" if options.writes_json else "text"
     suffix = cfg.checkpoint.checkpoint_suffix

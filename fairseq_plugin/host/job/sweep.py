@@ -1,14 +1,14 @@
 """A Hydra sweep: files of its own for each run, and one table at the end."""
 
-import functools
 from pathlib import Path
 from typing import Any
 
-from hydra._internal.hydra import Hydra
+from hydra.core.plugins import Plugins
 from omegaconf import OmegaConf
 from tabulate import tabulate
 
-from fairseq_plugin.options.job import WRITTEN, is_stream
+from fairseq_plugin.formats.streams import is_stream
+from fairseq_plugin.options.job import WRITTEN
 
 Report = dict[str, Any]
 
@@ -28,15 +28,21 @@ def number_outputs(cfg: Any, number: int) -> None:
 def collect_runs() -> list[Any]:
     """Filled when a sweep ends. `hydra.main` drops the results, and 1.0 has no callbacks."""
     runs: list[Any] = []
-    multirun = Hydra.multirun
+    instantiate = Plugins.instantiate_sweeper
 
-    @functools.wraps(multirun)
-    def multirun_and_keep(*args: Any, **kwargs: Any) -> Any:
-        batches = multirun(*args, **kwargs)
-        runs.extend(run for batch in batches or () for run in batch)
-        return batches
+    def instantiate_and_watch(*args: Any, **kwargs: Any) -> Any:
+        sweeper: Any = instantiate(*args, **kwargs)
+        sweep = sweeper.sweep
 
-    Hydra.multirun = multirun_and_keep  # type: ignore[method-assign]
+        def sweep_and_keep(arguments: list[str]) -> Any:
+            batches = sweep(arguments)
+            runs.extend(run for batch in batches or () for run in batch)
+            return batches
+
+        sweeper.sweep = sweep_and_keep
+        return sweeper
+
+    Plugins.instantiate_sweeper = instantiate_and_watch  # type: ignore[method-assign]
     return runs
 
 
