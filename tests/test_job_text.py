@@ -176,6 +176,23 @@ def test_a_line_break_is_scored_as_it_is_written(jobs, monkeypatch):
     assert lines_of(jobs.output) == ["a b- c d e"]
 
 
+def test_references_as_they_are_saved(jobs, monkeypatch, caplog):
+    monkeypatch.setattr(Text, "decode", lambda *_: "\u00e4 b c d")
+
+    def score(lines, references):
+        keys = {"reference_file": jobs.file("ref", references), "output_file": jobs.output}
+        return jobs.translate(lines, **keys, sacrebleu=True)[-1]
+
+    assert " = 100.00 " in score("w1\n", "\ufeff\u00e4 b c d\r\n\r\n \n")
+    assert " = 100.00 " in score("w1\n\n", "\u00e4 b c d")
+    assert lines_of(jobs.output) == ["\u00e4 b c d", ""]
+    assert "NFD" not in caplog.text
+    assert " = 100.00 " not in score("w1", "a\u0308 b c d")
+    assert "NFD" in caplog.text
+    with pytest.raises(UsageError, match=r"test, line 2: .* has no reference"):
+        jobs.run(reference_file=jobs.folder / "ref")
+
+
 def test_sentencepiece_is_not_undone_twice(jobs, monkeypatch):
     bpe = object.__new__(SentencepieceBPE)
     bpe.encode = str

@@ -1,6 +1,7 @@
 """Scores the output: by fairseq's `--scoring` metric, and by sacreBLEU's."""
 
 import json
+import unicodedata
 from typing import Any, NamedTuple
 
 import torch
@@ -87,6 +88,8 @@ class Quality:
         self.sentences += len(pairs)
         for tally in self.tallies:
             tally.add(pairs)
+        if any(map(_differs_in_accents, pairs)):
+            warn("some references have accents apart from their letters (NFD), which lowers scores")
         if self.tallies:
             self._warn_of_tokens(pairs)
         if not isinstance(self.scorer, Tally):
@@ -142,3 +145,10 @@ class Quality:
                 self.word_numbers[word] = self.next_number
                 self.next_number += 1
         return [*map(self.word_numbers.__getitem__, words), self.eos]
+
+
+def _differs_in_accents(pair: Pair) -> bool:
+    if unicodedata.is_normalized("NFC", pair.reference):
+        return False
+    composed = set(unicodedata.normalize("NFC", pair.reference).split())
+    return not composed.difference(pair.reference.split()).isdisjoint(pair.output.split())

@@ -60,7 +60,7 @@ class OrderedSubset(Feed):
             yield self._batches({number - 1: reference for number, _, reference in window}, text)
 
     def _lines(self) -> Iterator[Line]:
-        lines = zip(range(1, len(self.dataset) + 1), itertools.repeat(""))
+        lines = zip(range(1, len(self.dataset) + 1), itertools.repeat("a sentence"))
         return with_references(lines, self.options.reference_file, self.name)
 
     def _batches(self, references: dict[int, str | None], text: Text) -> Iterator[Batch]:

@@ -37,11 +37,14 @@ def with_references(
         yield from ((number, line, None) for number, line in lines)
         return
     for line, reference in itertools.zip_longest(lines, numbered_lines(path)):
-        if line is None:
-            raise UsageError(f"{place(path, reference[0])}: a reference past the end of the input")
-        if reference is None:
+        if line and reference:
+            yield line[0], line[1], reference[1]
+        elif line and line[1].strip():
             raise UsageError(f"{place(input_name, line[0])}: {path} has no reference for it")
-        yield line[0], line[1], reference[1]
+        elif line:  # either file may end in blank lines that the other lacks
+            yield line[0], line[1], ""
+        elif reference[1].strip():
+            raise UsageError(f"{place(path, reference[0])}: a reference past the end of the input")
 
 
 def windows_of(lines: Iterator[Line], size: int, share: Share) -> Iterator[list[Line]]:
