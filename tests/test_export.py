@@ -182,7 +182,7 @@ def test_a_failed_export_leaves_nothing(export, tmp_path, monkeypatch):
     monkeypatch.setattr(torch.jit, "save", fail_on_the_step)
     monkeypatch.setattr(torch.jit, "load", lambda path: None)
     with pytest.raises(SystemExit, match=r"could not export.*no such operator"):
-        export("wide", "--format", "ts")
+        export("wide", "--format", "ts", "--output-dir", tmp_path / "new" / "out")
     assert not list(tmp_path.iterdir())
 
 

@@ -201,3 +201,31 @@ def test_the_length_ratio_feeds_the_brevity_penalty(zoo):
     learned = decode(task, [model], sample, brevity_penalty_type="learned")
     assert_same(learned, decode(task, [model], sample, **constant))
     assert learned[0][0]["score"] < decode(task, [model], sample)[0][0]["score"]
+
+
+def test_an_unknown_subword_shares_its_words_factor(zoo, run, tmp_path):
+    record = {"text": "new@@ w1 w2", "factors": ["title lower", "A B"]}
+    (tmp_path / "in.jsonl").write_text(json.dumps(record))
+    (tmp_path / "in.txt").write_text("new@@ w1|title|A w2|lower|B")
+    flags = [zoo.data, "--path", zoo.path("source_sum"), "--max-len-b", 4]
+    output = tmp_path / "out.jsonl"
+    run("generate", *flags, "--input-file", tmp_path / "in.jsonl", "--output-file", output)
+    answer = json.loads(output.read_text())
+    typed = run("interactive", *flags, "--input", tmp_path / "in.txt")
+    assert [each.split("\t")[2] for each in typed if each[:2] == "H-"] == [answer["translation"]]
+
+
+def test_factors_after_an_eos_in_caffe2s_search(zoo, run):
+    flags = ["--path", zoo.path("target_factors"), "--search-style", "caffe2", "--num-steps", 9]
+    lines = run("generate", zoo.data, *flags, "--post-eos-penalty", 9)
+    task, models = zoo.load("target_factors")
+    search = {"search_style": "caffe2", "num_steps": 9, "post_eos_penalty": 9.0}
+    wanted = [best for best, *_ in decode(task, models, zoo.sample(), **search)]
+    assert any(2 in best["tokens"][:-2] and best["tokens"][-1] != 2 for best in wanted)
+    printed = [line.split("\t") for line in lines if line.startswith("H-")]
+    assert len(printed) == len(wanted)
+    for name, _, words in printed:
+        best = wanted[int(name[2:])]
+        symbols = [zoo.dictionary[token] for token in best["tokens"] if token != 2]
+        rows = zip(symbols, *best["factors"], strict=True)
+        assert words.split() == ["|".join(row) for row in rows if row[0] != "<s>"]

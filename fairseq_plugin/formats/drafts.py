@@ -18,9 +18,10 @@ def draft_of(path: str | Path) -> Iterator[Path]:
         return
     target = given.resolve()
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as folder:
+        home = next(each for each in target.parents if each.exists())
+        with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=home) as folder:
             yield Path(folder, target.name)
+            target.parent.mkdir(parents=True, exist_ok=True)
             os.replace(Path(folder, target.name), target)
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror or error}") from error

@@ -126,7 +126,8 @@ def _answer(
             "records": [records[index] for index in indices],
         }
         if is_factored:
-            translator.task.add_source_factors(sample, [factors[index] for index in indices])
+            texts = [text.encode(lines[index]) for index in indices]
+            translator.task.add_source_factors(sample, [factors[each] for each in indices], texts)
         targets = [group[numbers[index]][1] for index in indices]
         before = translator.seconds
         results = translator.translate(sample, _prefix(targets, translator, text))

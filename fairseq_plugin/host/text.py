@@ -1,6 +1,10 @@
 """From tokens to the strings that fairseq prints and scores."""
 
+<<<<<<< ours
 import re
+=======
+import itertools
+>>>>>>> theirs
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -94,7 +98,10 @@ class Text:
         streams = hypothesis.get("factors")
         if not streams or "error" in hypothesis:
             return []
-        pieces, firsts = self._pieces(hypothesis, source), list[int]()
+        # A path of Caffe2's search may go on after an EOS, which has no factors.
+        is_word = (hypothesis["tokens"] != self.target_dictionary.eos()).tolist()
+        pieces = list(itertools.compress(self._pieces(hypothesis, source), is_word))
+        firsts = list[int]()
         for position in range(len(streams[0])):
             line = self._joined(pieces[: position + 1])
             words = (self.decode(line) if decoded else line).split()

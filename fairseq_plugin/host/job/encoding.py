@@ -161,7 +161,8 @@ class Encoder:
             references = [row.reference_tokens or [] for row in rows]
             add_targets(sample, references, self.frame, self.text.pad)
         if hasattr(self.task, "add_source_factors"):
-            self.task.add_source_factors(sample, [row.factors for row in rows])
+            texts = [row.words for row in rows]
+            self.task.add_source_factors(sample, [row.factors for row in rows], texts)
         return batch
 
 
