@@ -137,8 +137,12 @@ def allowed(settings, sentence, output):
         banned |= {token for token in scores if (*output, token)[-size:] in seen}
     for phrase in sentence.avoided:
         banned |= {t for t in scores if words_of((0, *output, t))[-len(phrase) :] == phrase}
-    if missing and missing >= sentence.limit + (not settings.forces_end) - step:
-        banned |= set(scores) - {max(ways, key=lambda way: way[0])[1]}
+    spare = sentence.limit + (not settings.forces_end) - step - missing
+    depth, deepest = max(ways, key=lambda way: way[0], default=(0, None))
+    if missing and (spare <= 0 or (settings.sampling and depth)):
+        banned |= set(scores) - {deepest}
+    if missing and spare == 1:
+        banned |= set(settings.continuing_tokens) - {deepest}
     return {token: score for token, score in scores.items() if token not in banned}
 
 
@@ -179,6 +183,14 @@ def ranked(settings, sentence, finished):
     )
 
 
+def is_hopeless(settings, sentence, live, finished, wanted):
+    if not (live and sentence.required and wanted):
+        return False
+    total, output = max(live)
+    hope = score_of(settings, sentence, total, (*output, EOS, EOS, EOS))
+    return sum(score > hope for score, _ in finished) >= wanted
+
+
 def fairseq_search(settings, sentence):
     size = settings.beam_size
     live, finished = [(0.0, ())], []
@@ -186,11 +198,10 @@ def fairseq_search(settings, sentence):
         found = candidates(settings, sentence, live, 2 * size)
         finished += [each for each in found[:size] if each[1][-1] == EOS]
         live = [each for each in found if each[1][-1] != EOS][:size]
-        if live and sentence.required and settings.wanted:
-            total, output = max(live)
-            hope = score_of(settings, sentence, total, (*output, EOS, EOS, EOS))
-            better = [score for score, _ in ranked(settings, sentence, finished) if score > hope]
-            live = live if len(better) < settings.wanted else []
+        if is_hopeless(
+            settings, sentence, live, ranked(settings, sentence, finished), settings.wanted
+        ):
+            break
     return ranked(settings, sentence, finished[:size])
 
 
@@ -201,6 +212,8 @@ def sockeye_search(settings, sentence):
         new = [each for each in found if each[1][-1] == EOS and each not in frozen]
         frozen = [each for each in found if each in frozen] + ranked(settings, sentence, new)
         live = [each for each in found if each[1][-1] != EOS]
+        if is_hopeless(settings, sentence, live, frozen, min(settings.wanted or 0, len(frozen))):
+            break
     return sorted(frozen, reverse=True)
 
 

@@ -71,7 +71,7 @@ def test_all_at_once_on_both_engines_at_any_batch_and_in_a_graph(zoo, files, use
     for row in (0, 5):
         for hypothesis in whole[row]:
             line = f" {words(zoo, hypothesis)} "
-            assert all(phrase in line for phrase in ("w3 w4 ", "p1w2 "))
+            assert all(phrase in line for phrase in (" w3 w4 ", " p1w2 "))
             assert not any(phrase in line for phrase in (" w5 ", " w6 w7 ", " w12 ", "w11 "))
     assert all(words(zoo, each).count("w8") >= 2 for each in whole[4])
     assert all(words(zoo, each).startswith("w9 w9") for each in whole[2])
@@ -244,3 +244,51 @@ def test_interactive_names_a_phrases_unknown_word(zoo, run, tmp_path, caplog):
     assert "line 1: the required phrase 'w3 nope' has the unknown word 'nope'" in caplog.text
     assert first == ""
     assert "w0" in second.partition("w3 w4")[2]
+
+
+@pytest.mark.parametrize("flags", [{"match_source_len": True}, {"sampling": True, "max_len_b": 3}])
+def test_a_phrase_that_is_forced_late_still_starts_a_word(zoo, flags):
+    task, models = zoo.load("postnorm")
+    bias = torch.tensor([6.0 * symbol.endswith("@@") for symbol in zoo.dictionary.symbols])
+    models[0].decoder.output_projection.bias = torch.nn.Parameter(bias)
+    sample = {**zoo.sample(), "records": [{"constraints": ["w3"], "max_output_length": 30}] * 20}
+    results = seeded(task, models, sample, **flags)
+    assert all("w3" in words(zoo, each).split() for found in results for each in found)
+    if "match_source_len" in flags:
+        lengths = [len(found[0]["tokens"]) for found in results]
+        assert lengths == sample["net_input"]["src_lengths"].tolist()
+
+
+def test_a_sample_gets_its_phrases_where_it_would_have_ended(zoo):
+    task, models = zoo.load("postnorm")
+    models[0].decoder.output_projection.bias = torch.nn.Parameter(torch.eye(24)[2] * 50)
+    sample = {**zoo.sample(slice(1)), "records": [{"constraints": ["w3 w4", "w5"]}]}
+    assert texts(seeded(task, models, sample, sampling=True, min_len=0, beam=2)) == [
+        [[7, 8, 9, 2]] * 2
+    ]
+
+
+def test_scripts_may_still_change_a_samplers_search(zoo):
+    task, models = zoo.load("postnorm")
+    generator = build(task, models, sampling=True, beam=3)
+    generator.search.sampling_topk = 1
+    greedy = texts(decode(task, models, zoo.sample(), beam=1))
+    assert texts(generator.generate(models, zoo.sample())) == [each * 3 for each in greedy]
+
+
+def test_where_a_space_is_part_of_a_token_phrases_get_it(zoo):
+    guide = build(*zoo.load("postnorm")).guide
+    guide.prepare({"dog": "w1", " dog": "w2"}.get, " ")
+    assert guide.forms("dog") == [("w1",), ("w2",)]
+    assert guide.forms("<s> dog") == [("<s>", "w1")]
+    assert [guide.tokens("dog", "", within) for within in (False, True)] == [(5,), (6,)]
+
+
+def test_mbarts_text_ends_before_its_language_tag(zoo):
+    task, models = zoo.load("mbart")
+    size = len(task.target_dictionary)
+    models[0].decoder.output_projection.bias = torch.nn.Parameter(torch.eye(size)[2] * 50)
+    records = [{"constraints": ["w3"], "avoid": ["w3 </s>"]}]
+    ((best, *_),) = texts(decode(task, models, {**zoo.sample(slice(1)), "records": records}))
+    text = best[: best.index(2)]
+    assert 7 in text[:-1]

@@ -62,7 +62,7 @@ def random_avoided(chance):
 
 def index_of(lists, vocabulary):
     speller = Speller(
-        {symbol: token for token, symbol in enumerate(SYMBOLS[:vocabulary])}, EOS, [0]
+        {symbol: token for token, symbol in enumerate(SYMBOLS[:vocabulary])}, [EOS], [0]
     )
     return PhraseIndex(lists, speller)
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from fairseq.search import Sampling
 
 from fairseq_plugin.errors import UsageError
 from fairseq_plugin.generators import samples
@@ -40,11 +41,12 @@ def settings_of(generator: Any) -> Settings:
         wants_attention=generator.wants_attention,
         wants_graph=not options.no_cuda_graph,
         style=generator.style,
-        wanted=generator.wanted,
+        other_ends=tuple(generator.guide.ends[1:]),
+        wanted=generator.wanted or generator.beam_size,
         stops_at_first=options.beam_search_stop == "first",
         post_eos_penalty=options.post_eos_penalty,
         wants_lattice=options.lattice_file is not None,
-        sampling=(options.sampling_topk, options.sampling_topp) if options.sampling else None,
+        sampling=_sampling(generator),
         exact_length=generator.match_source_len,
         bans_unk=options.ban_unk,
         rewards=generator.guide.rewards,
@@ -68,19 +70,14 @@ def plain_goals(generator: Any, sample: dict[str, Any], encodings: Sequence[Any]
         warn("--min-len: no effect on a sentence whose length limit is lower")
     ratios = _length_ratios(generator.options, encodings, len(lengths))
     seed = generator.seed or 0
-    if generator.seed is None and generator.options.sampling:
+    if generator.seed is None and _sampling(generator):
         seed = int(torch.randint(2**31, ()))
-    most, rows = (
-        longest(generator),
-        zip(limits, lengths, ratios, samples.numbers(sample), strict=True),
-    )
+    most = longest(generator)
+    limits = [max(0, min(limit, most)) for limit in limits]
+    seeds = [(seed * 2**32 + number) % 2**63 for number in samples.numbers(sample)]
     return [
-        Goal(
-            max(0, min(limit, most)),
-            expected_length=ratio * length,
-            seed=(seed * 2**32 + number) % 2**63,
-        )
-        for limit, length, ratio, number in rows
+        Goal(limit, expected_length=ratio * length, seed=own_seed)
+        for limit, length, ratio, own_seed in zip(limits, lengths, ratios, seeds, strict=True)
     ]
 
 
@@ -95,6 +92,11 @@ def longest(generator: Any) -> int:
         table = getattr(getattr(generator.lm_model, "decoder", None), "embed_positions", None)
         positions = min(positions, getattr(table, "max_positions", positions))
     return int(positions) - 1
+
+
+def _sampling(generator: Any) -> tuple[int, float] | None:
+    search = generator.search
+    return (search.sampling_topk, search.sampling_topp) if type(search) is Sampling else None
 
 
 def _length_ratios(options: GenerationOptions, encodings: Sequence[Any], count: int) -> list[float]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from fairseq.search import Sampling
 from fairseq.sequence_generator import (
     SequenceGenerator,
 )
@@ -17,7 +18,7 @@ from fairseq_plugin.generators.goals import Goals, sentences_of
 from fairseq_plugin.generators.guide import guide_of
 from fairseq_plugin.generators.registry import GeneratorRequest, register_generator
 from fairseq_plugin.generators.results import Results
-from fairseq_plugin.generators.takeover import OWN_SEARCHES, foreign_part, replaceable_stock
+from fairseq_plugin.generators.takeover import foreign_part, replaceable_stock
 from fairseq_plugin.kernels.linear import Route
 from fairseq_plugin.notices import notice
 from fairseq_plugin.options.guided import GUIDED_NAMES
@@ -43,6 +44,8 @@ class BeamGenerator(SequenceGenerator):
         self.__dict__.update(vars(stock))
         self.options = options = request.options
         self.match_source_len = stock.match_source_len or options.match_source_len
+        if options.sampling:
+            self.search = Sampling(self.tgt_dict, options.sampling_topk, options.sampling_topp)
         self.wants_attention = True
         self.wanted: int | None = None  # a caller that reads only the best few may say how many
         self.seed: int | None = None  # of sampling; without one, each call draws its own from torch
@@ -77,7 +80,7 @@ class BeamGenerator(SequenceGenerator):
         bos_token: int | None = None,
     ) -> list[list[dict[str, Any]]]:
         if part := foreign_part(self):
-            if flags := self.options.changed(*GUIDED_NAMES, *OWN_SEARCHES):
+            if flags := self.options.changed(*GUIDED_NAMES):
                 raise UsageError(f"{flags[0]} cannot be combined with {part}")
             notice(f"using fairseq's own generator: --generator beam does not cover {part}")
             return super()._generate(sample, prefix_tokens, constraints, bos_token)

@@ -79,11 +79,15 @@ class Goals:
         if not (record or goal.required or guide.shortlists):
             return goal, []
         texts = _strings(record, "constraints")
-        required = [guide.tokens(text, "the required phrase") for text in texts] or goal.required
+        required = [
+            guide.tokens(text, "the required phrase", True) for text in texts
+        ] or goal.required
         if any(guide.dictionary.unk() in phrase for phrase in required):
-            raise UsageError("a required phrase has an unknown word")
+            logger.warning("%s: a phrase requires <unk>, for an unknown word", sentence.name)
         required = [phrase for phrase in required if phrase]
-        own_prefix = guide.tokens(" ".join(_strings(record, "target_prefix")), "target_prefix")
+        own_prefix = guide.tokens(
+            " ".join(_strings(record, "target_prefix")), "target_prefix", False
+        )
         prefix, limit = goal.prefix + own_prefix, self._limit(record, goal.limit)
         needed, room = len(prefix) + sum(map(len, required)), limit + (not self.settings.forces_end)
         if (required or own_prefix) and needed > room:
@@ -107,14 +111,15 @@ class Goals:
             return usual
         if type(length) is not int or length < 1:
             raise UsageError(f"max_output_length {length!r:.40} is not a whole number above 0")
-        return min(length - (not self.settings.forces_end), self.longest)
+        longest = usual if self.settings.exact_length else self.longest
+        return min(length - (not self.settings.forces_end), longest)
 
     def _avoided(self, sentence: Sentence, required: list[Phrase]) -> tuple[list[Words], list[int]]:
         """Its own phrases to avoid, and those of the list that it is exempt from."""
         texts = _strings(sentence.record, "avoid")
         if len(texts) > MOST_AVOIDED:
             raise UsageError(f"avoid has more than {MOST_AVOIDED} phrases: use --avoid-list")
-        own = [words for words in map(self.guide.words, texts) if words]
+        own = [words for text in texts for words in self.guide.forms(text)]
         listed = self.settings.avoid_list.numbers if self.settings.avoid_list else {}
         if not (required and (own or listed)):
             return own, []

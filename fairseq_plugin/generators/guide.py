@@ -52,25 +52,26 @@ def lexicon_paths(given: Any) -> dict[str | None, str]:
 class Guide:
     def __init__(self, task: Any, options: GenerationOptions, eos: int, stripped: Iterable[int]):
         self.dictionary = dictionary = task.target_dictionary
-        self.eos = eos
-        self.unprinted = {dictionary.bos(), *stripped} - {eos}
+        self.ends = list(dict.fromkeys([eos, dictionary.eos()]))
+        self.unprinted = {dictionary.bos(), *stripped} - {*self.ends}
         self.encode: Callable[[str], str] = str
+        self.space = ""  # what the encoding makes part of a word that follows another
         self.avoid_path = options.avoid_list
         self.rewards = self._rewards(options.word_rewards) if options.word_rewards else ()
-        special = [dictionary.pad(), dictionary.unk(), dictionary.eos(), eos, *self.unprinted]
+        special = [dictionary.pad(), dictionary.unk(), *self.ends, *self.unprinted]
         self.shortlists = {
             name: Shortlister(path, options.shortlist_topk, task, special)
             for name, path in lexicon_paths(options.shortlist).items()
         }
 
-    def prepare(self, encode: Callable[[str], str]) -> None:
+    def prepare(self, encode: Callable[[str], str], space: str) -> None:
         """For a command: phrases go through its --tokenizer and --bpe, and a bad list fails now."""
-        self.encode = encode
+        self.encode, self.space = encode, space
         _ = self.avoid_list
 
     @cached_property
     def speller(self) -> Speller:
-        return Speller(self.dictionary.indices, self.eos, self.unprinted)
+        return Speller(self.dictionary.indices, self.ends, self.unprinted)
 
     @cached_property
     def continuing_tokens(self) -> tuple[int, ...]:
@@ -83,10 +84,11 @@ class Guide:
         lines: dict[Words, int] = {}
         for number, text in read_phrases(self.avoid_path):
             try:
-                lines.setdefault(self.words(text), number)
+                for words in self.forms(text):
+                    lines.setdefault(words, number)
             except UsageError as error:
                 raise UsageError(f"{place(self.avoid_path, number)}: {error}") from None
-        index = PhraseIndex([filter(None, lines)], self.speller)
+        index = PhraseIndex([lines], self.speller)
         if unspelt := index.unspelt:
             warn(
                 f"{place(self.avoid_path, lines[unspelt[0]])}: {' '.join(unspelt[0])!r} has an "
@@ -94,18 +96,24 @@ class Guide:
             )
         return index if index.most_bans else None
 
-    def words(self, text: str) -> Words:
-        """A phrase to avoid, with its anchors."""
+    def forms(self, text: str) -> list[Words]:
+        """A phrase to avoid, with its anchors. GPT-2's subwords differ at the start of a line."""
         given = text.split()
         first, last = given[:1] == [START], given[-1:] == [END]
         if len(text) > LONGEST_PHRASE or len(given) > MOST_WORDS_IN_PHRASE:
             limits = f"{MOST_WORDS_IN_PHRASE} words or {LONGEST_PHRASE} characters"
             raise UsageError(f"a phrase to avoid is longer than {limits}")
-        middle = self.encode(" ".join(given[first : len(given) - last])).split()
-        return (*[START] * first, *self.speller.words(middle), *[END] * last)
+        middle = " ".join(given[first : len(given) - last])
+        encoded = [self.encode(middle)]
+        if self.space and middle and not first:
+            encoded.append(self.encode(self.space + middle))
+        forms = (self.speller.words(each.split()) for each in encoded)
+        return [
+            (*[START] * first, *words, *[END] * last) for words in forms if words or first or last
+        ]
 
-    def tokens(self, text: str, role: str) -> Phrase:
-        pieces = self.encode(text).split()
+    def tokens(self, text: str, role: str, within: bool) -> Phrase:
+        pieces = self.encode(self.space * within + text.strip()).split() if text.strip() else []
         tokens = tuple(map(self.dictionary.index, pieces))
         for piece, token in zip(pieces, tokens, strict=True):
             if token < self.dictionary.nspecial:

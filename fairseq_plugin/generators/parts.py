@@ -11,8 +11,11 @@ from fairseq_plugin import kernels
 from fairseq_plugin.kernels import in_pytorch
 from fairseq_plugin.search import endings, rules
 from fairseq_plugin.search.avoided import AvoidListed, AvoidOwn
+from fairseq_plugin.search.endings.first import FirstToFinish
+from fairseq_plugin.search.endings.fixed import FixedSteps
+from fairseq_plugin.search.endings.frozen import FreezeInBeam
 from fairseq_plugin.search.phrase_index import PhraseIndex
-from fairseq_plugin.search.required import DynamicAllocation, RequirePhrases
+from fairseq_plugin.search.required import DynamicAllocation, PhraseInsteadOfEnd, RequirePhrases
 from fairseq_plugin.search.sampling import Sampler
 from fairseq_plugin.search.scores import padded_size
 from fairseq_plugin.search.selectors import RewardedTopK, Selector, TopK
@@ -42,7 +45,8 @@ class Settings:
     wants_attention: bool
     wants_graph: bool
     style: Style = "fairseq"
-    wanted: int | None = None  # how many hypotheses the caller will read, if not all
+    other_ends: tuple[int, ...] = ()  # mBART closes its text before its own EOS, a language tag
+    wanted: int | None = None  # how many hypotheses the caller will read
     stops_at_first: bool = False
     post_eos_penalty: float = 0
     wants_lattice: bool = False
@@ -73,11 +77,10 @@ def build_search(
     selector: Selector
     selector = plain = _selector(settings, capacity)
     if capacity.required_width:
-        ordered, slack = settings.phrases_are_ordered, int(not settings.forces_end)
-        phrases = RequirePhrases(capacity, continues, settings.eos, ordered, slack)
-        chosen.append(phrases)
-        if not settings.sampling:  # samples are independent, so there is no beam to share out
-            selector = DynamicAllocation(phrases, plain)
+        ends, slack = (settings.eos, *settings.other_ends), int(not settings.forces_end)
+        ordered, sampled = settings.phrases_are_ordered, bool(settings.sampling)
+        chosen.append(phrases := RequirePhrases(capacity, continues, ends, ordered, slack, sampled))
+        selector = (PhraseInsteadOfEnd if sampled else DynamicAllocation)(phrases, plain)
     ending = _ending(settings, capacity)
     return Search(capacity, scorer, chosen, selector, ending, settings.factor_starts)
 
@@ -124,12 +127,13 @@ def _selector(settings: Settings, capacity: Capacity) -> TopK:
 def _ending(settings: Settings, capacity: Capacity) -> endings.Ending:
     common = capacity, settings.eos, settings.ranking
     if settings.style in ("caffe2", "greedy"):
-        return endings.FixedSteps(*common, settings.style == "greedy", settings.wants_lattice)
-    if settings.style == "sockeye" or settings.sampling:
-        return endings.FreezeInBeam(*common, settings.stops_at_first)
-    if capacity.required_width and settings.wanted:
-        return endings.FirstUntilHopeless(*common, settings.wanted)
-    return endings.FirstToFinish(*common)
+        return FixedSteps(*common, settings.style == "greedy", settings.wants_lattice)
+    if settings.sampling:
+        return FreezeInBeam(*common, None, settings.stops_at_first)
+    wanted = settings.wanted if capacity.required_width else None
+    if settings.style == "sockeye":
+        return FreezeInBeam(*common, wanted, settings.stops_at_first)
+    return FirstToFinish(*common, wanted)
 
 
 def _by_token(settings: Settings, pairs: Sequence[tuple[int, float]], capacity: Capacity) -> Tensor:

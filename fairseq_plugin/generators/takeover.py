@@ -46,7 +46,7 @@ def foreign_part(generator: SequenceGenerator) -> str | None:
     """What a task or a script has put in the generator that our search would pass over."""
     if type(generator.model) not in (EnsembleModel, EnsembleModelWithAlignment):
         return type(generator.model).__name__
-    if type(generator.search) is not search.BeamSearch:
+    if type(generator.search) not in (search.BeamSearch, search.Sampling):
         return type(generator.search).__name__
     if getattr(generator, "token_indices_to_suppress", None) is not None:
         return "tokens_to_suppress"

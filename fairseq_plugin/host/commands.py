@@ -14,12 +14,14 @@ from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 
 from fairseq_plugin.errors import UsageError, error_line
 from fairseq_plugin.host import generate, interactive, speech
+from fairseq_plugin.host.translator import one_line
 from fairseq_plugin.notices import warn
 
 
 def run_generate(cfg: Any) -> Any:
     if isinstance(cfg, Namespace):
-        cfg = convert_namespace_to_omegaconf(cfg)
+        with one_line("cannot read the flags"):  # OmegaConf takes ${...} for a reference
+            cfg = convert_namespace_to_omegaconf(cfg)
     utils.import_user_module(cfg.common)
     return speech.main(cfg) if speech.serves(cfg) else generate.main(cfg)
 

@@ -47,6 +47,11 @@ UNUSED_BY = {
     IterativeRefinementGenerator: ("in iterative refinement", (*SEARCH, "score_reference")),
     SequenceScorer: ("with --score-reference", SEARCH + REFINEMENT),
 }
+OVERRIDDEN_BY = {
+    "match_source_len": ("max_len_a", "max_len_b", "min_len", "num_steps"),
+    "num_steps": ("max_len_a", "max_len_b"),
+    "unnormalized": ("lenpen", "length_penalty_beta"),
+}
 NEEDS = {
     "lm_path": "lm_weight",
     "lm_weight": "lm_path",
@@ -84,7 +89,8 @@ def warn_of_unused(options: GenerationOptions, generator: Any) -> None:
             warn(
                 f"--nbest {options.nbest}: a beam of {generator.beam_size} gives no more than that"
             )
-        if options.unnormalized and options.changed("lenpen"):
-            warn("--lenpen: no effect with --unnormalized")
+        for name, names in OVERRIDDEN_BY.items():
+            if options.changed(name) and (unused := options.changed(*names)):
+                warn(f"{', '.join(unused)}: no effect with {flag(name)}")
         if options.eos_token and generator.tgt_dict[generator.eos] != options.eos_token:
             warn("--eos-token: no effect on this task")

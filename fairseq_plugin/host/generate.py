@@ -130,7 +130,8 @@ class Job:
         log_speed(self.sentences, self.tokens, self.seconds)
         if self.quality.sentences:
             self.log.writelines(f"{line}\n" for line in self.quality.signed_lines())
-            summary = f"with beam={self.options.beam}: {self.quality.summary()}"
+            beam = 1 if self.options.generator == "greedy" else self.options.beam
+            summary = f"with beam={beam}: {self.quality.summary()}"
             print(f"Generate {self.feed.name} {summary}", file=self.log)
         elif unused := self.options.changed("sacrebleu", "chrf", "ter"):
             warn(f"{', '.join(unused)}: no effect without references")

@@ -151,7 +151,7 @@ def _prefix(targets: list[str | None], translator: Translator, text: Text) -> to
         return None
     tokens = [
         text.target_dictionary.encode_line(
-            text.encode(target or ""), add_if_not_exist=False, append_eos=False
+            text.encode_target(target or ""), add_if_not_exist=False, append_eos=False
         )[: translator.options.prefix_size]
         for target in targets
     ]

@@ -69,8 +69,8 @@ class Quality:
             self.tallies.append(Tally(BLEU(force=True)))
         self.is_signed = is_signed
         self.scorer: Any
-        # Scripts read the last line of a run on binarised references, so it stays fairseq's.
-        if not is_binarised and (is_signed or (options.sacrebleu and self.name == "bleu")):
+        # For binarised references, `main` returns fairseq's own scorer wherever it has that metric.
+        if (is_signed and not is_binarised) or (options.sacrebleu and self.name == "bleu"):
             self.scorer = self.tallies[0]
         else:
             self.scorer = scoring.build_scorer(cfg.scoring, text.target_dictionary)

@@ -1,10 +1,7 @@
 """From tokens to the strings that fairseq prints and scores."""
 
-<<<<<<< ours
-import re
-=======
 import itertools
->>>>>>> theirs
+import re
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,12 +9,15 @@ import torch
 from fairseq import tokenizer
 from fairseq.data import Dictionary, data_utils
 from fairseq.data.encoders.sentencepiece_bpe import SentencepieceBPE
+from omegaconf import OmegaConf
 
 from fairseq_plugin.errors import UsageError
 from fairseq_plugin.generators import alignment
 from fairseq_plugin.generators.guide import Guide
 from fairseq_plugin.generators.reranking import BayesRiskReranker
 
+# In these, the space before a word is part of its first token.
+SPACED_SUBWORDS = ("GPT2BPE", "HuggingFaceByteLevelBPE")
 # What argparse stores for a bare --replace-unk.
 NO_REPLACEMENT_FILE = ("", "@@ ")
 # Each of these removals also deletes spaces, so it would ruin a line that has no subwords.
@@ -45,12 +45,13 @@ class Text:
         self.pad = self.target_dictionary.pad()
         self.post_process = cfg.common_eval.post_process
         self.tokenizer = task.build_tokenizer(cfg.tokenizer)
+        self.target_tokenizer = _for_target(task, cfg.tokenizer) or self.tokenizer
         self.bpe = task.build_bpe(cfg.bpe)
         stripped = getattr(generator, "symbols_to_strip_from_output", None)
         self.stripped = {generator.eos} if stripped is None else stripped
         self.replacements = _read_replacements(cfg.generation.replace_unk)
         if isinstance(guide := getattr(generator, "guide", None), Guide):
-            guide.prepare(self.encode)
+            guide.prepare(self.encode_target, " " * (type(self.bpe).__name__ in SPACED_SUBWORDS))
         # Only these know how to undo an encoding such as GPT-2's, whose tokens are numbers.
         reranker = getattr(generator, "reranker", None)
         if isinstance(reranker, BayesRiskReranker) and (self.bpe or self.post_process):
@@ -58,6 +59,11 @@ class Text:
 
     def encode(self, line: str) -> str:
         for step in (self.tokenizer, self.bpe):
+            line = line if step is None else step.encode(line)
+        return line
+
+    def encode_target(self, line: str) -> str:
+        for step in (self.target_tokenizer, self.bpe):
             line = line if step is None else step.encode(line)
         return line
 
@@ -163,6 +169,13 @@ def _string(
     return dictionary.string(
         torch.IntTensor(tokens), removal, escape_unk=escape_unk, extra_symbols_to_ignore=stripped
     )
+
+
+def _for_target(task: Any, settings: Any) -> Any:
+    """Moses splits words by the rules of the source's language, and this by the target's."""
+    if getattr(settings, "_name", None) != "moses":
+        return None
+    return task.build_tokenizer(OmegaConf.merge(settings, {"source_lang": settings.target_lang}))
 
 
 def _read_replacements(path: str | None) -> dict[str, str] | None:

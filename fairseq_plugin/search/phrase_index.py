@@ -21,9 +21,9 @@ UNLISTED, EMPTY_STEM, START_WORD = 0, 1, 2
 class Speller:
     """The ways in which a dictionary's tokens make a word."""
 
-    def __init__(self, tokens: Mapping[str, int], eos: int, openers: Iterable[int]):
+    def __init__(self, tokens: Mapping[str, int], ends: Iterable[int], openers: Iterable[int]):
         self.final = {text: [token] for text, token in tokens.items()}
-        self.final |= {START: list(openers), END: [eos]}
+        self.final |= {START: list(openers), END: list(ends)}
         self.inner = {
             text.removesuffix(CONTINUATION): self.final.pop(text)[0]
             for text in tokens

@@ -39,11 +39,20 @@ class RequirePhrases(Rule):
     stay reached. A hypothesis that is running out of steps has its phrases forced.
     """
 
-    def __init__(self, capacity: Capacity, continues: Tensor, eos: int, ordered: bool, slack: int):
-        self.continues = continues  # [V] whether the next token is part of the same word
-        self.eos = eos
+    def __init__(
+        self,
+        capacity: Capacity,
+        continues: Tensor,  # [V] whether the next token is part of the same word
+        ends: Sequence[int],  # EOS, and any other token that closes the text
+        ordered: bool,
+        slack: int,  # 1 if the last step is not kept for EOS
+        sampled: bool,
+    ):
+        self.continues = continues
+        self.ends = ends
         self.ordered = ordered
-        self.slack = slack  # 1 if the last step is not kept for EOS
+        self.slack = slack
+        self.sampled = sampled
         self.width = capacity.required_width + 1
         shape = (capacity.slots, len(Columns._fields), self.width)
         self.table = torch.zeros(shape, dtype=torch.long, device=capacity.device)
@@ -76,20 +85,35 @@ class RequirePhrases(Rule):
         columns = self.columns(beam)
         reached, met = self.reach(columns, beam, beam.tokens, beam.parents)
         tokens_met = (met * columns.worth).sum(2)
-        is_late = beam.steps.unsqueeze(1) - tokens_met >= self.spare_steps[beam.slots]
-        # A phrase starts a word, unless there is no time left to finish the word before it.
+        spare_steps = self.spare_steps[beam.slots] + tokens_met - beam.steps.unsqueeze(1)
+        is_late = spare_steps <= 0
+        # A phrase starts a word, unless a prefix or another phrase leaves it no way to.
         may_start = (is_late | ~self.continues[beam.tokens]).unsqueeze(2)
         wanted = reached.gather(2, columns.previous.expand_as(met)) & ~met
         wanted &= may_start | (columns.depths > 1)
         self.states.store(beam, torch.cat([met, wanted], 2))
 
         is_unmet = ~met.all(2)
-        scores.logits[:, :, self.eos].masked_fill_(is_unmet, -torch.inf)
-        if window.last_step >= self.fewest_spare_steps:
-            deepest = (wanted * columns.depths).argmax(2)
-            rows = is_late & is_unmet
-            rows = rows if scores.forced is None else rows & ~scores.forced.rows
-            scores.force(columns.tokens.squeeze(1).gather(1, deepest).clamp_(min=0), rows)
+        # A sample may draw its end, and then gets a phrase instead.
+        must_wait = is_unmet & ~wanted.any(2) if self.sampled else is_unmet
+        for end in self.ends:
+            scores.logits[:, :, end].masked_fill_(must_wait, -torch.inf)
+        if self.sampled or window.last_step + 1 >= self.fewest_spare_steps:
+            depths, tokens = self.deepest(columns, beam)
+            rows = is_unmet & (is_late | (depths > 1) if self.sampled else is_late)
+            scores.force(tokens, rows if scores.forced is None else rows & ~scores.forced.rows)
+            self._finish_words(scores, is_unmet & (spare_steps == 1), tokens)
+
+    def _finish_words(self, scores: Scores, rows: Tensor, wanted: Tensor) -> None:
+        """The last free token may not leave a word open, or a forced phrase would join it."""
+        kept = scores.logits.gather(2, wanted.unsqueeze(2))
+        scores.logits.masked_fill_(rows.unsqueeze(2) & self.continues, -torch.inf)
+        scores.logits.scatter_(2, wanted.unsqueeze(2), kept)
+
+    def deepest(self, columns: Columns, beam: Beam) -> tuple[Tensor, Tensor]:
+        """`[B, K]`: the furthest depth that a row can reach next, or 0, and the token for it."""
+        depths, places = (self._wanted(beam) * columns.depths).max(2)
+        return depths, columns.tokens.squeeze(1).gather(1, places).clamp_(min=0)
 
     def columns(self, beam: Beam) -> Columns:
         return Columns(*self.table.index_select(0, beam.slots).split(1, 1))
@@ -104,8 +128,31 @@ class RequirePhrases(Rule):
 
     def wanted_tokens(self, columns: Columns, beam: Beam) -> Tensor:
         """`[B, K, C]` that advance a row of the beam."""
-        wanted = self.states.table[:, : beam.tokens.size(1), self.width :][beam.slots]
-        return torch.where(wanted, columns.tokens, NO_TOKEN)
+        return torch.where(self._wanted(beam), columns.tokens, NO_TOKEN)
+
+    def _wanted(self, beam: Beam) -> Tensor:
+        return self.states.table[:, : beam.tokens.size(1), self.width :][beam.slots]
+
+
+class PhraseInsteadOfEnd:
+    """Samples have no beam to deal out: a phrase comes at the latest where one would have ended."""
+
+    def __init__(self, phrases: RequirePhrases, sampler: TopK):
+        self.phrases = phrases
+        self.sampler = sampler
+
+    def load(self, batch: Batch) -> None:
+        self.sampler.load(batch)
+
+    def select(self, scores: Scores, beam: Beam) -> Candidates:
+        drawn = self.sampler.select(scores, beam)
+        depths, tokens = self.phrases.deepest(self.phrases.columns(beam), beam)
+        instead = self.sampler.offer(scores, beam, tokens.unsqueeze(2)).chosen(drawn.parents)
+        has_ended = torch.stack([drawn.tokens == end for end in self.phrases.ends]).any(0)
+        is_early = has_ended & (depths > 0).gather(1, drawn.parents)
+        return Candidates(
+            *(torch.where(is_early, *pair) for pair in zip(instead, drawn, strict=True))
+        )
 
 
 class DynamicAllocation:

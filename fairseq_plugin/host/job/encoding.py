@@ -96,7 +96,9 @@ class Encoder:
         row.words, tokens = self._source((row.words or "").strip())
         if row.reference is not None:
             if self.needs_targets:
-                row.reference_tokens = self.target_ids(self.text.encode(row.reference.strip()))
+                row.reference_tokens = self.target_ids(
+                    self.text.encode_target(row.reference.strip())
+                )
             row.reference = self.text.reference(row.reference)
         if self.options.score_reference:
             length = len(row.reference_tokens or ())

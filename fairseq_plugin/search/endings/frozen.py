@@ -1,0 +1,57 @@
+"""Finished hypotheses stay in the beam."""
+
+import torch
+from torch import Tensor
+
+from fairseq_plugin.search.endings import Ending, Finished, Ranking
+from fairseq_plugin.search.scores import Scores
+from fairseq_plugin.search.state import Beam, Candidates, Capacity, Window
+from fairseq_plugin.search.trellis import Trellis
+
+
+class FreezeInBeam(Ending):
+    """Sockeye's ending: a hypothesis that ends is ranked once, and goes on competing for a row."""
+
+    def __init__(
+        self,
+        capacity: Capacity,
+        eos: int,
+        ranking: Ranking,
+        wanted: int | None,
+        stops_at_first: bool,
+    ):
+        super().__init__(capacity, eos, ranking, wanted)
+        self.stops_at_first = stops_at_first
+        # [slots, K] by row of the beam. The total of a row that has not ended is -inf.
+        self.totals = torch.zeros(capacity.slots, self.beam_size, device=capacity.device)
+        self.last_cells = torch.zeros_like(self.totals, dtype=torch.long)
+
+    def apply(self, scores: Scores, beam: Beam, trellis: Trellis, window: Window) -> None:
+        scores.force(beam.tokens, beam.after(self.eos), free=True)
+
+    def settle(self, candidates: Candidates, beam: Beam) -> tuple[Candidates, Tensor]:
+        sums, tokens, parents = self._feedable(candidates)
+        slots, has_ended = beam.slots.unsqueeze(1), tokens == self.eos
+        was_frozen = beam.after(self.eos).gather(1, parents)
+        is_finished = has_ended & (sums > -torch.inf)
+        for table, new, otherwise in (
+            (self.totals, sums, -torch.inf),
+            (self.last_cells, beam.cells.gather(1, parents), 0),
+        ):
+            rows = torch.where(was_frozen, table[slots, parents], new)
+            rows.masked_fill_(~is_finished, otherwise)
+            table[beam.slots] = torch.where(beam.done.unsqueeze(1), table[beam.slots], rows)
+        ranked = self._ranked(sums, beam.steps.unsqueeze(1), beam)
+        sums = torch.where(is_finished & ~was_frozen, ranked, sums)
+        done = has_ended.all(1) | is_finished.any(1) if self.stops_at_first else has_ended.all(1)
+        if self.wanted:  # here the other banks keep their rows, so there may never be that many
+            finished, live = (
+                sums.masked_fill(rows, -torch.inf) for rows in (~has_ended, has_ended)
+            )
+            enough = is_finished.sum(1).clamp_(1, self.wanted)
+            done |= self._unbeatable(finished, live, beam) >= enough
+        return Candidates(sums, tokens, parents), done
+
+    def finished(self, trellis: Trellis, sentences: int) -> Finished:
+        totals = self.totals[:sentences]
+        return self._ending_in_eos(self.last_cells[:sentences], totals, totals > -torch.inf)
