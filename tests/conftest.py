@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 from unittest import mock
@@ -29,6 +30,13 @@ def fresh_notices(caplog):
 
     notice.cache_clear()
     caplog.set_level(logging.INFO)
+
+
+@pytest.fixture(autouse=True)
+def quick_loading(monkeypatch):
+    """The models that some tests register would turn it off for all the others."""
+    monkeypatch.setattr("fairseq_plugin.host.quick_load.MODEL_REGISTRY", {})
+    gc.freeze()  # it collects after each checkpoint
 
 
 @pytest.fixture(scope="session")

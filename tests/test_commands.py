@@ -10,7 +10,7 @@ import torch
 from fairseq.data import data_utils
 
 from fairseq_plugin.cli import user_dir
-from fairseq_plugin.host import checkpoints
+from fairseq_plugin.host import checkpoints, quick_load
 
 DECIMAL = re.compile(r"-?\d+\.\d+(?:e-?\d+)?")
 REFINE = "--task translation_lev --iter-decode-max-iter 3 --print-step --retain-iter-history"
@@ -289,3 +289,14 @@ def test_quick_loading_gives_the_same_model_and_draws_no_weights(zoo, tmp_path, 
     (quick, drawn), (usual, drawn_later) = load(True), load(False)
     torch.testing.assert_close(quick, usual, atol=0, rtol=0)
     assert drawn != drawn_later
+
+
+def test_someone_elses_model_is_loaded_as_fairseq_would(zoo, monkeypatch):
+    def drawn_after(quickly):
+        torch.manual_seed(0)
+        checkpoints._load(path, quickly)
+        return torch.rand(1)
+
+    path = zoo.path("postnorm")
+    monkeypatch.setitem(quick_load.MODEL_REGISTRY, "mine", type("Mine", (), {}))
+    assert drawn_after(True) == drawn_after(False)

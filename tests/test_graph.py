@@ -152,8 +152,8 @@ def full_search(zoo, device):
 
 
 @torch.no_grad()
-def test_every_step_runs_the_same_operations(zoo, monkeypatch):
-    monkeypatch.setattr(in_pytorch, "_is_tuned", lambda _: False)
+def test_every_step_runs_the_same_operations(zoo, use_graphs):
+    use_graphs()
     search, batch, window = full_search(zoo, "cpu")
     search.load(batch)
     logs = []

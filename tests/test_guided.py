@@ -5,10 +5,12 @@ import json
 import pytest
 import torch
 from fairseq.token_generation_constraints import pack_constraints
+from fairseq.utils import move_to_cuda
 from zoo import WORDS, assert_same, build, decode, texts
 
 from fairseq_plugin import UsageError
 from fairseq_plugin.formats.lattices import read_lattices
+from fairseq_plugin.generators import cache
 
 RECORDS = [
     {"constraints": ["w3 w4", "p1@@ w2"], "avoid": ["w5", "w6 w7"]},
@@ -292,3 +294,16 @@ def test_mbarts_text_ends_before_its_language_tag(zoo):
     ((best, *_),) = texts(decode(task, models, {**zoo.sample(slice(1)), "records": records}))
     text = best[: best.index(2)]
     assert 7 in text[:-1]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("style", STYLES, ids=str)
+def test_a_gpu_gives_what_a_cpu_gives(zoo, files, style):
+    task, models = zoo.load("postnorm:prenorm")
+    flags = every_file(files) | style
+    expected = seeded(task, models, guided_sample(zoo, slice(10)), **flags)
+    models = [model.cuda() for model in models]
+    for rows in (slice(10), slice(3, 4), slice(5, 10)):
+        found = seeded(task, models, move_to_cuda(guided_sample(zoo, rows)), **flags)
+        assert_same(found, expected[rows], tolerance=1e-3)
+    assert cache.cache_of(models[0]).runner.graphs

@@ -13,7 +13,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import STOCK_MAINS
 from fairseq import options
 from fairseq.tasks.translation import TranslationTask
 from job_runs import Jobs, in_order, lines_of
@@ -58,16 +57,13 @@ def test_references_may_be_in_subwords_and_may_join_a_subset(zoo, jobs):
     assert " = 100.00 " in jobs.run(**keys, reference_file=own)[-1]
 
 
-@pytest.mark.parametrize("flags", ["--sacrebleu", "--scoring sacrebleu"])
-def test_a_subset_keeps_fairseqs_last_line_and_scorer(jobs, flags):
-    words = [*jobs.words(flags=flags), "--quiet"]
-    arguments = options.parse_args_and_arch(options.get_generation_parser(), words)
-    stock = STOCK_MAINS["generate"](arguments)
-    last = jobs.capsys.readouterr().out.splitlines()[-1]
-    ours = commands.run_generate(arguments)
-    signed, *rest = jobs.capsys.readouterr().out.splitlines()
-    assert signed.startswith("BLEU|nrefs:1|")
-    assert (rest, type(ours), ours.score(order=4)) == ([last], type(stock), stock.score())
+def test_both_spellings_of_sacrebleu_sign_the_figure_that_stock_gives(zoo, run):
+    words = ["generate", zoo.data, "--path", zoo.path("postnorm"), "--max-len-b", 8, "--quiet"]
+    last = run(*words, "--scoring", "sacrebleu", stock=True)[-1]
+    for flags in (["--sacrebleu"], ["--scoring", "sacrebleu"]):
+        signed, ours = run(*words, *flags)[-2:]
+        assert signed.startswith("BLEU|nrefs:1|")
+        assert ours == last
 
 
 def test_a_report_may_go_to_standard_output(jobs):

@@ -163,7 +163,7 @@ def test_a_terminated_run_leaves_no_draft(speech, run, tmp_path, monkeypatch):
     flags = ("--generator", "logprobs", "--wspecifier", f"ark:{tmp_path}/out/a.ark")
     with pytest.raises(SystemExit, match="143"):
         run("generate", speech.data(tmp_path), *speech.flags("tdnn"), *flags)
-    assert not list((tmp_path / "out").iterdir())
+    assert not list(tmp_path.glob("out/*"))
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
 
 
