@@ -22,7 +22,8 @@ def probe(device: str) -> Machine:
     from fairseq_plugin.kernels import native
 
     gigabytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30
-    description = f"{_processor()}, {os.cpu_count()} logical cores, {gigabytes:.0f} GiB"
+    processor = f"{_processor()} ({torch.backends.cpu.get_cpu_capability()})"
+    description = f"{processor}, {os.cpu_count()} logical cores, {gigabytes:.0f} GiB"
     description += "" if native.is_available() else ", without the plugin's native kernels"
     if device == "cpu" or not torch.cuda.is_available():
         return Machine(description, torch.get_num_threads(), None)

@@ -12,7 +12,6 @@ from zoo import assert_same, build, decode
 from fairseq_plugin import kernels
 from fairseq_plugin.generators import assembly, cache, samples
 from fairseq_plugin.generators.attributes import settings_of
-from fairseq_plugin.kernels import in_pytorch
 from fairseq_plugin.scorers.mixture import Mixture
 from fairseq_plugin.scorers.source import source_width
 from fairseq_plugin.search.state import Batch, Capacity, Goal, Window

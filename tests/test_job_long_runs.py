@@ -13,14 +13,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from fairseq import options
 from fairseq.tasks.translation import TranslationTask
 from job_runs import Jobs, in_order, lines_of
 
 from fairseq_plugin import UsageError
 from fairseq_plugin.cli import user_dir
 from fairseq_plugin.formats.journal import Journal
-from fairseq_plugin.host import commands
 from fairseq_plugin.host.job import merge
 from fairseq_plugin.host.translator import Translator
 

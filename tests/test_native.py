@@ -12,9 +12,9 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 from fairseq_plugin.errors import UsageError
-from fairseq_plugin.kernels import Norm, linear, native
+from fairseq_plugin.kernels import Norm, native
 from fairseq_plugin.kernels.linear import Linear
-from fairseq_plugin.kernels.native import sources
+from fairseq_plugin.kernels.native import library, sources
 from fairseq_plugin.scorers.weights import FeedForward, SelfAttention, SourceAttention
 
 CAN_BUILD = (
@@ -24,13 +24,11 @@ CAN_BUILD = (
 )
 pytestmark = pytest.mark.skipif(not CAN_BUILD, reason="needs Linux, AVX2 and a C++ compiler")
 FORMATS = ("fp32", "fp16", "int8")
-ONEDNN_WINS = linear._onednn_wins
 
 
 @pytest.fixture(autouse=True)
-def native_route(monkeypatch):
+def native_route():
     assert native.is_available(), "run `python hatch_build.py`"
-    monkeypatch.setattr(linear, "_onednn_wins", lambda: False)
     torch.manual_seed(0)
     yield
     torch.set_num_threads(1)
@@ -124,13 +122,18 @@ def test_routes(monkeypatch):
         Linear(weight, None, None, "int8")
 
 
-@pytest.mark.skipif(not linear._has_onednn(), reason="needs oneDNN")
-@pytest.mark.parametrize(("handicap", "is_native"), [(0, False), (torch.inf, True)])
-def test_wider_processors_time_both_routes(handicap, is_native, monkeypatch):
-    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
-    monkeypatch.setattr(linear, "_onednn_wins", ONEDNN_WINS.__wrapped__)
-    monkeypatch.setattr(linear, "ONEDNN_HANDICAP", handicap)
-    assert (Linear(torch.randn(512, 256), None).native is not None) == is_native
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX512", reason="needs AVX-512")
+@pytest.mark.parametrize("storage", FORMATS)
+@pytest.mark.parametrize(("outputs", "inputs"), [(17, 3), (333, 203)])
+def test_avx512_gives_the_bits_of_avx2(storage, outputs, inputs):
+    product = packed(torch.randn(outputs, inputs), torch.randn(outputs), functional.gelu, storage)
+    batches = [torch.randn(count, inputs) for count in (1, 2, 3, 4, 5, 6, 25, 200)]
+    library.call("use_avx512", False)
+    try:
+        expected = list(map(product, batches))
+    finally:
+        library.call("use_avx512", True)
+    assert_close(list(map(product, batches)), expected, rtol=0, atol=0)
 
 
 def test_a_build_of_other_sources_has_another_name(tmp_path):

@@ -108,9 +108,9 @@ def _answer(
     factors = [None] * len(lines)
     if is_factored := hasattr(translator.task, "split_factors"):
         for index, line in enumerate(lines):
-            source, tab, phrases = line.partition("\t") if options.constraints else (line, "", "")
-            source, factors[index] = translator.task.split_factors(source)
-            lines[index] = source + tab + phrases
+            head, tab, phrases = line.partition("\t") if options.constraints else (line, "", "")
+            head, factors[index] = translator.task.split_factors(head)
+            lines[index] = head + tab + phrases
     span = f"line {numbers[0] + 1}" + (f" to {numbers[-1] + 1}" if len(numbers) > 1 else "")
     with one_line(f"cannot take {span} of the input"):
         batches = list(

@@ -1,7 +1,5 @@
 """A matrix product whose weights are laid out once for the route that will read them."""
 
-import functools
-import timeit
 from collections.abc import Callable
 from typing import Literal
 
@@ -19,8 +17,6 @@ Route = Literal["best", "int8", "portable"]
 SMALLEST_FOR_ONEDNN = 2**17
 # oneDNN picks a layout for a number of rows, and uses it for any other.
 TYPICAL_ROWS = 160
-# Native products let a whole stack of layers run in one call, so oneDNN has to win by this much.
-ONEDNN_HANDICAP = 1.25
 # An activation's name in oneDNN, and its variant.
 FUSED: dict[Activation | None, tuple[str, str]] = {
     None: ("none", ""),
@@ -45,10 +41,9 @@ class Linear:
         is_tuned = route != "portable" and weight.is_cpu and weight.dtype == torch.float32
         if route == "int8":
             _check_int8(is_tuned)
-        suits_onednn = route == "best" and weight.numel() >= SMALLEST_FOR_ONEDNN and _has_onednn()
-        if is_tuned and native.is_available() and not (suits_onednn and _onednn_wins()):
+        if is_tuned and native.is_available():
             self.packed = self.native = native.Matrix(weight, bias, fused, route == "int8")
-        elif is_tuned and suits_onednn:
+        elif is_tuned and weight.numel() >= SMALLEST_FOR_ONEDNN and _has_onednn():
             self.packed = _onednn_product(weight, bias, fused)
         else:
             self.weight, self.bias, fused = weight, bias, None
@@ -92,17 +87,3 @@ def _onednn_product(
     name, variant = FUSED[activation]
     operator = torch.ops.mkldnn._linear_pointwise.default
     return lambda inputs: operator(inputs, packed, bias, name, [], variant)
-
-
-@functools.cache
-def _onednn_wins() -> bool:
-    """It may where it has wider vectors than the native kernels. Then the two are timed."""
-    if torch.backends.cpu.get_cpu_capability() != "AVX512":
-        return False
-    weight = torch.arange(512 * 512, dtype=torch.float32, device="cpu").sin().view(512, 512)
-
-    def seconds(product: Callable[[Tensor], Tensor]) -> float:
-        return min(timeit.repeat(lambda: product(weight[:TYPICAL_ROWS]), number=1, repeat=8))
-
-    onednn = _onednn_product(weight, None, None)
-    return seconds(onednn) * ONEDNN_HANDICAP < seconds(native.Matrix(weight))

@@ -51,6 +51,8 @@ class TransformerScorer:
             if rows.is_packed:
                 self.projection = rows
             else:  # in place, for a graph
+                assert self.projection.bias is not None
+                assert rows.bias is not None
                 self.projection.weight.copy_(rows.weight)
                 self.projection.bias.copy_(rows.bias)
         if self.source.blocks:

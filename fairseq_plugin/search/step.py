@@ -55,8 +55,11 @@ class Search:
         self.beam.load(batch)
         self.trellis.load(batch)
         self.nan_counts.zero_()
-        for part in (self.scorer, *self.rules, self.selector, self.ending):
-            part.load(batch)
+        self.scorer.load(batch)
+        for rule in self.rules:
+            rule.load(batch)
+        self.selector.load(batch)
+        self.ending.load(batch)
 
     def step(self, beam: Beam, window: Window) -> None:
         """Extend `beam`, which is all or part of `self.beam`, by one token."""

@@ -17,6 +17,7 @@ Index, Pointer = ctypes.c_int64, ctypes.c_void_p
 # Each function's arguments: an index, or a pointer.
 SIGNATURES = {
     "use_openmp": "p",
+    "use_avx512": "i",
     "plan_matrix": "ppp",
     "pack_matrix": "ppi",
     "product": "pppii",
@@ -36,7 +37,8 @@ def is_available() -> bool:
 @functools.cache
 def _loaded() -> ctypes.CDLL | None:
     # torch's own kernels of these kinds need AVX2, FMA and F16C too.
-    if sys.platform != "linux" or torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+    capability = torch.backends.cpu.get_cpu_capability()
+    if sys.platform != "linux" or capability not in ("AVX2", "AVX512"):
         return None
     try:
         library = ctypes.CDLL(str(library_path()))
@@ -49,6 +51,7 @@ def _loaded() -> ctypes.CDLL | None:
     for name, arguments in SIGNATURES.items():
         getattr(library, name).argtypes = [Index if kind == "i" else Pointer for kind in arguments]
     library.use_openmp((Pointer * len(OPENMP))(*entry_points))
+    library.use_avx512(capability == "AVX512")
     return library
 
 

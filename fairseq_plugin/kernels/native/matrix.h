@@ -64,6 +64,13 @@ void quantise_panel(Rows weight, Index outputs, Index inputs, char* panel);
 void quantise_row(const float* row, Index inputs, Int8Row& quantised);
 void int8_tile(const char* rows, Index count, Index inputs, const char* panel, Prefetch, Tile sums);
 
+enum Vectors { AVX2, AVX512, VNNI };
+extern Vectors vectors;
+// Two panels, and at most FLOAT_TILE rows. The second panel's sums start at that row.
+template <class Weight>
+void float_pair(Rows rows, Index count, Index inputs, const Weight* panel, Prefetch, Tile sums);
+void int8_pair(const char* rows, Index count, Index inputs, const char* panel, Prefetch, Tile sums);
+
 // `outputs = activation(inputs @ weight.T + bias)`, or `+=`. It ends with no barrier.
 void multiply(const Team&, const Matrix&, Rows inputs, Rows outputs, Index rows, bool adds = false);
 Needs product_needs(const Matrix&, Index rows, Index threads);

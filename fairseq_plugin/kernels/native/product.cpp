@@ -1,5 +1,7 @@
 // A product is cut into blocks of rows and panels of outputs. Each panel is read from memory once
 // for a block, and meets its rows a tile at a time.
+#include <type_traits>
+
 #include "matrix.h"
 
 constexpr Index BLOCK_ROWS = 192;
@@ -49,37 +51,57 @@ static void finish(const Matrix& matrix, Index panel, Tile sums, Rows outputs, I
     }
 }
 
-static void multiply_block(const Matrix& matrix, Range panels, Rows inputs, Rows outputs,
-                           Index rows, bool adds, char* scratch) {
+// Each of `panels` meets every row. `AT_ONCE` of them are read side by side.
+template <Index AT_ONCE>
+static void multiply_panels(const Matrix& matrix, Range panels, Rows inputs, Rows outputs,
+                            Index rows, bool adds, char* scratch) {
+  constexpr bool PAIRS = AT_ONCE == 2;
   Index depth = matrix.inputs, row_bytes = int8_row_bytes(depth);
-  Index height = matrix.format == INT8 ? INT8_TILE : FLOAT_TILE, tiles = ceil_div(rows, height);
-  Index step = ceil_div(64, tiles), part_bytes = matrix.panel_bytes() / tiles;
+  Index height = matrix.format == INT8 && !PAIRS ? INT8_TILE : FLOAT_TILE;
+  Index tiles = ceil_div(rows, height);
+  Index step = ceil_div(64, tiles), part_bytes = AT_ONCE * matrix.panel_bytes() / tiles;
   bool widens = matrix.format == FP16 && tiles >= TILES_WORTH_WIDENING;
-  if (matrix.format == INT8)
-    for (Index row = 0; row < rows; ++row)
-      quantise_row(inputs[row], depth, *(Int8Row*)(scratch + row * row_bytes));
 
-  for (Index index = panels.first; index < panels.end; ++index) {
-    const char *panel = matrix.panel(index), *next = matrix.panel(index + 1);
+  for (Index index = panels.first; index < panels.end; index += AT_ONCE) {
+    const char *panel = matrix.panel(index), *next = matrix.panel(index + AT_ONCE);
     if (widens) {
-      for (Index i = 0; i < depth * PANEL; i += 8)
+      for (Index i = 0; i < AT_ONCE * depth * PANEL; i += 8)
         store((float*)scratch + i, load((Half*)panel + i));
       panel = scratch;
     }
     for (Index row = 0; row < rows; row += height, next += part_bytes) {
       Index count = std::min(height, rows - row);
-      Prefetch prefetch = {tiles == 1 ? panel + PREFETCH_BYTES : next, step};
-      for (Index i = 0; i < count; ++i) __builtin_prefetch(outputs[row + i] + index * PANEL);
+      Prefetch prefetch = {tiles == 1 && !PAIRS ? panel + PREFETCH_BYTES : next, step};
+      for (Index i = 0; i < count * AT_ONCE; ++i)
+        __builtin_prefetch(outputs[row + i / AT_ONCE] + (index + i % AT_ONCE) * PANEL);
       Tile sums;
+      auto float_sums = [&](auto* weights) {
+        using Weight = std::remove_pointer_t<decltype(weights)>;
+        if (PAIRS) return float_pair(inputs.from(row), count, depth, weights, prefetch, sums);
+        FLOAT_TILES<Weight>[count](inputs.from(row), depth, weights, prefetch, sums);
+      };
+      auto* int8_sums = PAIRS ? int8_pair : int8_tile;
       if (matrix.format == INT8)
-        int8_tile(scratch + row * row_bytes, count, depth, panel, prefetch, sums);
+        int8_sums(scratch + row * row_bytes, count, depth, panel, prefetch, sums);
       else if (matrix.format == FP16 && !widens)
-        FLOAT_TILES<Half>[count](inputs.from(row), depth, (Half*)panel, prefetch, sums);
+        float_sums((Half*)panel);
       else
-        FLOAT_TILES<float>[count](inputs.from(row), depth, (float*)panel, prefetch, sums);
-      finish(matrix, index, sums, outputs.from(row), count, adds);
+        float_sums((float*)panel);
+      for (Index i = 0; i < AT_ONCE; ++i)
+        finish(matrix, index + i, sums + i * FLOAT_TILE, outputs.from(row), count, adds);
     }
   }
+}
+
+static void multiply_block(const Matrix& matrix, Range panels, Rows inputs, Rows outputs,
+                           Index rows, bool adds, char* scratch) {
+  Index row_bytes = int8_row_bytes(matrix.inputs);
+  for (Index row = 0; matrix.format == INT8 && row < rows; ++row)
+    quantise_row(inputs[row], matrix.inputs, *(Int8Row*)(scratch + row * row_bytes));
+  bool pairs = vectors >= (matrix.format == INT8 ? VNNI : AVX512);
+  Index rest = pairs ? panels.end - (panels.end - panels.first) % 2 : panels.first;
+  multiply_panels<2>(matrix, {panels.first, rest}, inputs, outputs, rows, adds, scratch);
+  multiply_panels<1>(matrix, {rest, panels.end}, inputs, outputs, rows, adds, scratch);
 }
 
 void multiply(const Team& team, const Matrix& matrix, Rows inputs, Rows outputs, Index rows,
@@ -103,7 +125,7 @@ void multiply(const Team& team, const Matrix& matrix, Rows inputs, Rows outputs,
 Needs product_needs(const Matrix& matrix, Index rows, Index threads) {
   // With fewer than eight rows, the time goes to reading the weights.
   Needs needs = {threads, std::max<Index>(rows, 8) * matrix.outputs * matrix.inputs};
-  if (matrix.format == FP16) needs.scratch_bytes = 2 * matrix.panel_bytes();
+  if (matrix.format == FP16) needs.scratch_bytes = 4 * matrix.panel_bytes();
   if (matrix.format == INT8)
     needs.scratch_bytes = std::min(rows, BLOCK_ROWS) * int8_row_bytes(matrix.inputs);
   return needs;
