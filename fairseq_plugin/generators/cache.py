@@ -1,7 +1,6 @@
 """What is kept for a model between calls: its arranged weights, and a search with its graphs."""
 
 import threading
-from collections import Counter
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -11,7 +10,7 @@ from torch import nn
 from fairseq_plugin.kernels.linear import Route
 from fairseq_plugin.scorers.admission import has_plain_encoder
 from fairseq_plugin.scorers.encoder import TransformerEncoder
-from fairseq_plugin.scorers.weights import DecoderWeights, Release
+from fairseq_plugin.scorers.weights import DecoderWeights, Release, releaser
 from fairseq_plugin.search.runners import Runner
 from fairseq_plugin.search.state import Capacity
 
@@ -50,15 +49,7 @@ def cache_of(model: Any, route: Route = "best") -> ModelCache:
 
 def take_weights(model: Any, route: Route = "best") -> ModelCache:
     """Arrange the weights and free the originals. fairseq cannot run the model after this."""
-    users = Counter(id(each) for _, each in model.named_parameters(remove_duplicate=False))
-
-    def release(layer: nn.Module) -> None:
-        for _, parameter in layer.named_parameters(remove_duplicate=False):
-            users[id(parameter)] -= 1
-            if not users[id(parameter)]:
-                parameter.data = parameter.new_empty(0)
-
-    return ModelCache(model, route, None, release)
+    return ModelCache(model, route, None, releaser(model))
 
 
 def _fast_parts(model: Any) -> list[Any]:

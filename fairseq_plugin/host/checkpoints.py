@@ -36,7 +36,6 @@ def load_models(
             strict=shards == 1,
             num_shards=shards,
         )
-        _free_stale_copies(model)
         model.training_task = saved_cfg.task
         models.append(model)
     return models, saved_cfg
@@ -68,6 +67,7 @@ def _load(path: str, quickly: bool = False, **how: Any) -> tuple[Any, Any]:
     try:
         with quick_load(quickly):
             (model,), saved_cfg = checkpoint_utils.load_model_ensemble([path], **how)
+            _free_stale_copies(model)  # before those of an fp16 checkpoint are widened
     except UsageError:
         raise
     # Unpickling a damaged file can raise nearly anything.

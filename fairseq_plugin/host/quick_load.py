@@ -11,6 +11,8 @@ from fairseq.models import MODEL_REGISTRY
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from fairseq_plugin.heap import trim_heap
+
 RANDOM_FILLS = (
     Tensor.normal_,
     Tensor.uniform_,
@@ -32,7 +34,10 @@ def quick_load(wanted: bool) -> Iterator[None]:
     mode.unfilled.clear()
     gc.collect()  # fairseq leaves the whole checkpoint in a reference cycle
     for parameter, dtype in mode.taken.items():  # one by one, as each frees its narrower original
-        parameter.data = parameter.data.to(dtype)
+        if parameter.dtype != dtype:
+            parameter.data = parameter.data.to(dtype)
+            if parameter.dim() > 1:
+                trim_heap()
 
 
 class _QuickLoad(TorchFunctionMode):

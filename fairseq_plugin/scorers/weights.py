@@ -3,6 +3,7 @@
 These never refer to the model itself, so that a cache of them does not keep it alive.
 """
 
+from collections import Counter
 from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from fairseq.modules import SinusoidalPositionalEmbedding, gelu
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fairseq_plugin.heap import trim_heap
 from fairseq_plugin.kernels import Kernels, Norm, in_pytorch, native
 from fairseq_plugin.kernels.linear import Activation, Linear, Route
 from fairseq_plugin.models.embeddings import AdaptiveEmbedding, LearnedPositions
@@ -37,6 +39,20 @@ class FeedForward(NamedTuple):
 Block = SelfAttention | SourceAttention | FeedForward
 # Called on each layer once it is arranged, so that two copies of all the weights never coexist.
 Release = Callable[[nn.Module], None]
+
+
+def releaser(model: nn.Module) -> Release:
+    """Frees each parameter with the last layer that shares it."""
+    users = Counter(id(each) for _, each in model.named_parameters(remove_duplicate=False))
+
+    def release(layer: nn.Module) -> None:
+        for _, parameter in layer.named_parameters(remove_duplicate=False):
+            users[id(parameter)] -= 1
+            if not users[id(parameter)]:
+                parameter.data = parameter.new_empty(0)
+        trim_heap()
+
+    return release
 
 
 class Embedding:

@@ -19,7 +19,7 @@ from torch.nn import functional
 from fairseq_plugin import kernels
 from fairseq_plugin.generators.frames import acoustic
 from fairseq_plugin.kernels.linear import Route
-from fairseq_plugin.scorers.weights import Layers
+from fairseq_plugin.scorers.weights import Layers, releaser
 
 # Exact classes, since a subclass may compute anything.
 WAV2VEC = (Wav2VecCtc, HubertCtc)
@@ -50,7 +50,8 @@ def obstacle(model: Any) -> str | None:
 
 
 class PackedEncoder:
-    def __init__(self, model: Any, route: Route):
+    def __init__(self, model: Any, route: Route, frees_originals: bool = False):
+        """fairseq cannot run an encoder whose original layers are freed."""
         self.model = model
         self.is_wav2vec = type(model) in WAV2VEC
         self.encoder = encoder = acoustic.encoder_of(model)
@@ -60,17 +61,16 @@ class PackedEncoder:
             layers = [
                 SimpleNamespace(
                     **layer._modules,
+                    named_parameters=layer.named_parameters,
                     activation_fn=layer.activation_fn,
                     normalize_before=layer.layer_norm_first,
                 )
                 for layer in layers
             ]
-        self.layers = Layers(SimpleNamespace(layers=layers, layer_norm=stack.layer_norm), route)
-
-    def free_originals(self) -> None:
-        """fairseq cannot run the encoder after this."""
-        for parameter in _layers(self.model).parameters():
-            parameter.data = parameter.new_empty(0)
+        release = releaser(model) if frees_originals else None
+        self.layers = Layers(
+            SimpleNamespace(layers=layers, layer_norm=stack.layer_norm), route, release
+        )
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         embed = self._embed_waveform if self.is_wav2vec else self._embed_features

@@ -68,8 +68,7 @@ class FrameScorer:
         """For a caller that will neither change nor run the models: arranges the weights once."""
         for index, model in enumerate(self.models):
             if self.is_fast[index]:
-                self.owned[index] = packed.PackedEncoder(model, self.route)
-                self.owned[index].free_originals()
+                self.owned[index] = packed.PackedEncoder(model, self.route, frees_originals=True)
 
     @torch.no_grad()
     def __call__(self, sample: dict[str, Any]) -> list[Tensor]:

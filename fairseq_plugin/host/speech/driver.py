@@ -1,6 +1,7 @@
 """The driver behind `fairseq-generate` for speech: utterances in, words or frame scores out."""
 
 import contextlib
+import os
 import signal
 import sys
 import threading
@@ -22,8 +23,13 @@ from fairseq_plugin.host.translator import Translator
 from fairseq_plugin.options import GenerationOptions
 from fairseq_plugin.options.speech import FRAMING
 
+# oneDNN and torch each keep 1,024 kernels, and every new length of audio makes some.
+KERNEL_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "16", "LRU_CACHE_CAPACITY": "16"}
+
 
 def main(cfg: Any) -> None:
+    for name, capacity in KERNEL_CACHES.items():
+        os.environ.setdefault(name, capacity)
     options = GenerationOptions.read(cfg.generation)
     table = (
         None if options.wspecifier is None else kaldi_tables.Wspecifier.parse(options.wspecifier)
