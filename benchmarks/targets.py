@@ -112,11 +112,11 @@ ROWS = {
         int8=True,
         systems=("plugin", "baseline"),
     ),
-    # Start-up weighs more here than in a longer run, such as that of `--subset long`.
     "command": Row(
-        "base, fp32, the whole subset",
+        "base, fp32, all of `long`",
         [LITTLE_OVERHEAD],
         sentences=WHOLE_SUBSET,
+        subset="long",
         systems=("plugin",),
     ),
     "small-32": Row(
