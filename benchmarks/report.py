@@ -75,7 +75,7 @@ def plot(results: dict[str, Result], path: Path) -> None:
         points = {y + offset: x for y, name in enumerate(names) if (x := bar.of(results[name]))}
         if points:
             drawn = axes.barh([*points], [*points.values()], 0.26, color=colour, label=bar.text)
-            axes.bar_label(drawn, fmt="%.1fx", label_type="center", fontsize=8, color=_ink(colour))
+            axes.bar_label(drawn, fmt="%.1fx", padding=3, fontsize=8)
     goals = {y - 0.27: x for y, name in enumerate(names) if (x := _goal(ROWS[name], results[name]))}
     axes.plot([*goals.values()], [*goals], "k|", markersize=14, mew=2, label="target")
     axes.set_yticks(range(len(names)), [ROWS[name].title.replace("`", "") for name in names])
@@ -84,10 +84,6 @@ def plot(results: dict[str, Result], path: Path) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside upper right", ncols=4, frameon=False)
     figure.savefig(path, dpi=110)
-
-
-def _ink(colour: str) -> str:
-    return "black" if colour == BARS[-1][1] else "white"
 
 
 def _goal(row: Row, result: Result) -> float | None:
