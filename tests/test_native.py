@@ -125,15 +125,17 @@ def test_routes(monkeypatch):
 @pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX512", reason="needs AVX-512")
 @pytest.mark.parametrize("storage", FORMATS)
 @pytest.mark.parametrize(("outputs", "inputs"), [(17, 3), (333, 203)])
-def test_avx512_gives_the_bits_of_avx2(storage, outputs, inputs):
+@pytest.mark.parametrize("vectors", [library.AVX512, library.VNNI])
+def test_avx512_gives_the_bits_of_avx2(vectors, storage, outputs, inputs):
     product = packed(torch.randn(outputs, inputs), torch.randn(outputs), functional.gelu, storage)
     batches = [torch.randn(count, inputs) for count in (1, 2, 3, 4, 5, 6, 25, 200)]
-    library.call("use_avx512", False)
     try:
+        library.call("limit_vectors", library.AVX2)
         expected = list(map(product, batches))
+        library.call("limit_vectors", vectors)
+        assert_close(list(map(product, batches)), expected, rtol=0, atol=0)
     finally:
-        library.call("use_avx512", True)
-    assert_close(list(map(product, batches)), expected, rtol=0, atol=0)
+        library.call("limit_vectors", library.VNNI)
 
 
 def test_a_build_of_other_sources_has_another_name(tmp_path):

@@ -17,7 +17,7 @@ Index, Pointer = ctypes.c_int64, ctypes.c_void_p
 # Each function's arguments: an index, or a pointer.
 SIGNATURES = {
     "use_openmp": "p",
-    "use_avx512": "i",
+    "limit_vectors": "i",
     "plan_matrix": "ppp",
     "pack_matrix": "ppi",
     "product": "pppii",
@@ -28,6 +28,7 @@ SIGNATURES = {
 }
 OPENMP = ("GOMP_parallel", "GOMP_barrier", "omp_get_thread_num", "omp_get_num_threads")
 OUT_OF_MEMORY = 1
+AVX2, AVX512, VNNI = range(3)  # as in matrix.h
 
 
 def is_available() -> bool:
@@ -51,7 +52,7 @@ def _loaded() -> ctypes.CDLL | None:
     for name, arguments in SIGNATURES.items():
         getattr(library, name).argtypes = [Index if kind == "i" else Pointer for kind in arguments]
     library.use_openmp((Pointer * len(OPENMP))(*entry_points))
-    library.use_avx512(capability == "AVX512")
+    library.limit_vectors(VNNI if capability == "AVX512" else AVX2)
     return library
 
 

@@ -98,8 +98,7 @@ static void multiply_block(const Matrix& matrix, Range panels, Rows inputs, Rows
   Index row_bytes = int8_row_bytes(matrix.inputs);
   for (Index row = 0; matrix.format == INT8 && row < rows; ++row)
     quantise_row(inputs[row], matrix.inputs, *(Int8Row*)(scratch + row * row_bytes));
-  bool pairs = vectors >= (matrix.format == INT8 ? VNNI : AVX512);
-  Index rest = pairs ? panels.end - (panels.end - panels.first) % 2 : panels.first;
+  Index rest = vectors == AVX2 ? panels.first : panels.end - (panels.end - panels.first) % 2;
   multiply_panels<2>(matrix, {panels.first, rest}, inputs, outputs, rows, adds, scratch);
   multiply_panels<1>(matrix, {rest, panels.end}, inputs, outputs, rows, adds, scratch);
 }
