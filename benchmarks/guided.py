@@ -122,6 +122,7 @@ def main() -> None:
     add("--shared", type=Path, default=DEFAULT_SHARED, help="the folder of the corpus and models")
     add("--rows", nargs="+", choices=ROWS, default=DEFAULT_ROWS, help="all but the last if unset")
     add("--sentences", type=positive, help="in every row")
+    add("--repeats", type=positive, default=1, help="the commands take turns; times are medians")
     add("--beam", type=positive, default=5, help="for every run but the greedy row's")
     add("--shortlist-topk", type=positive, help="the plugin's default if unset")
     add("--device", choices=["auto", "cpu", "cuda"], default="auto", help="auto prefers a GPU")
@@ -130,13 +131,14 @@ def main() -> None:
     try:
         machine = settle_hardware(args)
         print(f"- Hardware: {machine.description}\n- Versions: {versions()}")
-        print(
-            f"- Settings: {args.threads} threads, batch {BATCH_SIZE}, beam {args.beam}, one run\n"
-        )
+        runs = f"median of {args.repeats} runs" if args.repeats > 1 else "one run"
+        print(f"- Settings: {args.threads} threads, batch {BATCH_SIZE}, beam {args.beam}, {runs}\n")
         print("| model | what | target | measured | met |\n| --- | --- | --- | --- | --- |")
         for measure, model, whole in (ROWS[name] for name in args.rows):
-            trial = Trial(args, model, whole)
-            for index, (*cells, met) in enumerate(measure(trial)):
+            for turn in range(args.repeats):
+                trial = Trial(args, model, whole, turn)
+                lines = list(measure(trial))
+            for index, (*cells, met) in enumerate(lines):
                 verdict = "" if met is None else "yes" if met else "no"
                 print(
                     "|", " | ".join(["" if index else trial.name, *cells, verdict]), "|", flush=True

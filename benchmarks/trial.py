@@ -4,6 +4,7 @@ import argparse
 import json
 import random
 from pathlib import Path
+from statistics import median
 from typing import ClassVar, NamedTuple
 
 from benchmarks import BUILD, phrases
@@ -32,13 +33,22 @@ class Output(NamedTuple):
     command_seconds: float
 
 
+def _timed(texts: list[str], runs: list[Finished]) -> Output:
+    seconds = median(decoding_seconds(each.output) for each in runs)
+    return Output(texts, seconds, median(each.seconds for each in runs))
+
+
 class Trial:
-    """A model and a sample of the test set. A command that several rows need runs once."""
+    """A model and a sample of the test set. A command that several rows need runs once a turn.
 
-    _finished: ClassVar[dict[Path, Finished]] = {}
+    A time is the median of the command's runs so far.
+    """
 
-    def __init__(self, args: argparse.Namespace, model: str, whole: bool = False) -> None:
+    _finished: ClassVar[dict[Path, list[Finished]]] = {}
+
+    def __init__(self, args: argparse.Namespace, model: str, whole: bool, turn: int) -> None:
         self.args, self.data = args, shared_file(args.shared, "multi30k/bin")
+        self.turn = turn
         if model == "base":
             self.data, self.checkpoint = model_of_shape(args.shared, model)
         else:
@@ -67,11 +77,11 @@ class Trial:
         """With fairseq-interactive, which sorts its whole buffer into batches by length."""
         flags += ("--input", self.write(f"{name}.txt", lines or self.sources))
         flags += ("--buffer-size", max(BATCH_SIZE, len(self.sources)))
-        finished = self._run("fairseq-interactive", name, *flags)
-        transcript = parse(finished.output)
+        runs = self._run("fairseq-interactive", name, *flags)
+        transcript = parse(runs[-1].output)
         lists = (transcript.hypotheses.get(n) for n in range(len(self.sources)))
         texts = [nbest[0].text if nbest else "" for nbest in lists]
-        return Output(texts, transcript.decoding_seconds, finished.seconds)
+        return _timed(texts, runs)
 
     def decode_records(self, name: str, **keys: list[list[str]]) -> Output:
         records = [
@@ -79,24 +89,22 @@ class Trial:
             for n, text in enumerate(self.sources)
         ]
         given, written = self.write(f"{name}.jsonl", records), self.folder / f"{name}.out"
-        finished = self._run(
-            "fairseq-generate", name, "--input-file", given, "--output-file", written
-        )
-        texts = written.read_text(encoding="utf-8").splitlines()
-        return Output(texts, decoding_seconds(finished.output), finished.seconds)
+        runs = self._run("fairseq-generate", name, "--input-file", given, "--output-file", written)
+        return _timed(written.read_text(encoding="utf-8").splitlines(), runs)
 
     def bleu(self, output: Output) -> float:
         return corpus_bleu(*([*map(phrases.joined, x)] for x in (output.texts, self.references)))
 
-    def _run(self, program: str, name: str, *flags: str | int | Path) -> Finished:
+    def _run(self, program: str, name: str, *flags: str | int | Path) -> list[Finished]:
         log = self.folder / f"{name}.log"
-        if log not in self._finished:
+        runs = self._finished.setdefault(log, [])
+        if len(runs) <= self.turn:
             command: Command = [script(program), self.data, "--path", self.checkpoint]
             command += ["--batch-size", BATCH_SIZE, "--beam", self.args.beam, *flags]
             command += ["--cpu"] * (self.args.device == "cpu")
             command += [] if name.startswith("stock") else user_dir_flags()
-            self._finished[log] = run(command, log)
-        return self._finished[log]
+            runs.append(run(command, log))
+        return runs
 
     def _read(self, name: str) -> list[str]:
         file = shared_file(self.args.shared, f"multi30k/{name}")
