@@ -11,6 +11,7 @@ from fairseq.data import data_utils
 
 from fairseq_plugin.cli import user_dir
 from fairseq_plugin.host import checkpoints, quick_load
+from fairseq_plugin.kernels import native
 
 DECIMAL = re.compile(r"-?\d+\.\d+(?:e-?\d+)?")
 REFINE = "--task translation_lev --iter-decode-max-iter 3 --print-step --retain-iter-history"
@@ -146,6 +147,18 @@ def test_half_precision_is_applied(generate, flag):
     exact, rough = (column(generate("--max-len-b", 1, *more), "H", 1) for more in ([], [flag]))
     errors = [abs(float(exact[number]) - float(rough[number])) for number in exact]
     assert 1e-4 < max(errors) < 0.2
+
+
+@pytest.mark.skipif(not native.is_available(), reason="needs the native kernels")
+@pytest.mark.parametrize("names", ["postnorm", "postnorm:lstm"])
+def test_int8_is_applied_and_ignores_the_batch(zoo, generate, names):
+    int8 = ("--cpu", "--quantize", "int8")
+    exact, rough, alone = (
+        column(generate("--path", zoo.path(names), "--max-len-b", 1, *more), "H", 1)
+        for more in ([], int8, [*int8, "--batch-size", 1])
+    )
+    assert 1e-4 < max(abs(float(exact[n]) - float(rough[n])) for n in exact) < 0.2
+    assert max(abs(float(alone[n]) - float(rough[n])) for n in rough) < 1e-5
 
 
 def test_print_step_works_with_a_beam(generate):
