@@ -1,6 +1,7 @@
 """Required and avoided phrases, shortlists and greedy search: what they do, and what they cost."""
 
 import argparse
+import itertools
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 from benchmarks import BUILD, phrases
 from benchmarks.command import BenchmarkError, run, script
 from benchmarks.machine import versions
-from benchmarks.measuring import settle_hardware
+from benchmarks.measuring import describe_runs, settle_hardware
 from benchmarks.models import DEFAULT_SHARED, shared_file
 from benchmarks.options import positive
 from benchmarks.trial import BATCH_SIZE, Output, Trial
@@ -131,18 +132,18 @@ def main() -> None:
     try:
         machine = settle_hardware(args)
         print(f"- Hardware: {machine.description}\n- Versions: {versions()}")
-        runs = f"median of {args.repeats} runs" if args.repeats > 1 else "one run"
+        runs = describe_runs(args.repeats)
         print(f"- Settings: {args.threads} threads, batch {BATCH_SIZE}, beam {args.beam}, {runs}\n")
         print("| model | what | target | measured | met |\n| --- | --- | --- | --- | --- |")
-        for measure, model, whole in (ROWS[name] for name in args.rows):
-            for turn in range(args.repeats):
-                trial = Trial(args, model, whole, turn)
-                lines = list(measure(trial))
-            for index, (*cells, met) in enumerate(lines):
+        # Rows share commands, so a turn covers all the rows. The last one has the medians.
+        for turn, name in itertools.product(range(args.repeats), args.rows):
+            measure, model, whole = ROWS[name]
+            trial = Trial(args, model, whole, turn)
+            for index, (*cells, met) in enumerate(measure(trial)):
                 verdict = "" if met is None else "yes" if met else "no"
-                print(
-                    "|", " | ".join(["" if index else trial.name, *cells, verdict]), "|", flush=True
-                )
+                if turn == args.repeats - 1:
+                    line = " | ".join(["" if index else trial.name, *cells, verdict])
+                    print("|", line, "|", flush=True)
     except BenchmarkError as error:
         sys.exit(f"error: {error}")
 

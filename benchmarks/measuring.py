@@ -25,6 +25,10 @@ def settle_hardware(args: Namespace) -> Machine:
     return machine
 
 
+def describe_runs(repeats: int) -> str:
+    return f"median of {repeats} runs" if repeats > 1 else "one run"
+
+
 class Bench:
     """A command that several cases share, such as stock's for fp32 and int8, runs once."""
 

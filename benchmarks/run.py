@@ -16,7 +16,7 @@ from benchmarks.child import call_in_child
 from benchmarks.command import BenchmarkError
 from benchmarks.grid import measure_grid
 from benchmarks.machine import versions
-from benchmarks.measuring import Bench, settle_hardware
+from benchmarks.measuring import Bench, describe_runs, settle_hardware
 from benchmarks.models import model_of_shape, sample_of
 from benchmarks.options import parse_arguments
 from benchmarks.quality import best_agreement, bleu
@@ -79,7 +79,7 @@ def measure_targets(args: Namespace) -> bool:
     machine = settle_hardware(args)
     names = args.rows or [name for name, row in ROWS.items() if row.on_gpu or not only_gpu]
     method = f"{machine.description}; {versions()}; {args.threads} threads; {datetime.date.today()}"
-    method += f"; median of {args.repeats} runs" if args.repeats > 1 else "; one run"
+    method += f"; {describe_runs(args.repeats)}"
     method += "".join(f"; {name} {value}" for name, value in args.changed.items())
     table = Table(on_gpu=args.device == "cuda", file=sys.stderr)
     bench = Bench(machine, table)
