@@ -23,7 +23,7 @@ test: $(TESTING)
 
 test-kaldi: $(TESTING)
 	$(RUN) scripts/set_up_kaldi.py build/kaldi
-	PATH="$$PATH:$(abspath build/kaldi/bin)" $(RUN) -m pytest tests/pipeline/test_kaldi.py $(ARGS)
+	PATH="$$PATH:$(abspath build/kaldi/bin)" $(RUN) -m pytest tests/speech/test_kaldi.py $(ARGS)
 
 test-docs: $(TESTING)
 	$(RUN) -m pytest -n 2 -m examples tests/docs $(ARGS)

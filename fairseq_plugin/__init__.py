@@ -5,10 +5,10 @@ Every Python process in the environment imports this file at start-up, so it imp
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from fairseq_plugin.adapter.processors import register_logits_processor
-    from fairseq_plugin.adapter.registry import GeneratorRequest, register_generator
     from fairseq_plugin.api import Hypothesis, Model, Result, Transcript, Word
     from fairseq_plugin.errors import UnsupportedError, UsageError
+    from fairseq_plugin.generators.processors import register_logits_processor
+    from fairseq_plugin.generators.registry import GeneratorRequest, register_generator
 
 __all__ = [
     "GeneratorRequest",
@@ -34,9 +34,9 @@ def enable() -> None:
         return
     compat.install()  # before anything imports fairseq
 
-    from fairseq_plugin import integration
+    from fairseq_plugin import hooks
 
-    integration.install()
+    hooks.install()
 
 
 def load(path: object, data: object = None, **options: object) -> "Model":

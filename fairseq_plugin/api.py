@@ -15,10 +15,9 @@ from fairseq import utils
 
 from fairseq_plugin.errors import UsageError
 from fairseq_plugin.formats.shards import Shard
-from fairseq_plugin.integration import speech_task
-from fairseq_plugin.integration.commands import as_config
-from fairseq_plugin.integration.decoder import Decoder
-from fairseq_plugin.integration.loading import LoadedModels
+from fairseq_plugin.hooks.commands import as_config
+from fairseq_plugin.hooks.decoder import Decoder
+from fairseq_plugin.loading.models import LoadedModels
 from fairseq_plugin.notices import quietly
 from fairseq_plugin.options import GenerationOptions
 from fairseq_plugin.options.fields import flag
@@ -35,6 +34,7 @@ from fairseq_plugin.pipeline.writers import Writer
 from fairseq_plugin.pipeline.writers.json_lines import record_of
 from fairseq_plugin.pipeline.writers.text import TextWriter
 from fairseq_plugin.pipeline.writers.transcripts import transcript_of
+from fairseq_plugin.speech import task as speech_task
 
 Input = str | Mapping[str, Any]
 

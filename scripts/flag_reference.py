@@ -26,9 +26,9 @@ def page() -> str:
     fairseq_plugin.enable()
     from fairseq.dataclass.configs import GenerationConfig
 
-    from fairseq_plugin.integration.flags import HELP_TITLES
-    from fairseq_plugin.integration.speech_task import KaldiSpeechConfig
+    from fairseq_plugin.hooks.flags import HELP_TITLES
     from fairseq_plugin.options import GenerationOptions
+    from fairseq_plugin.speech.task import KaldiSpeechConfig
 
     kinds = {kind.__name__: kind for kind in GenerationOptions.__mro__}
     stock = {*GenerationConfig.__dataclass_fields__}

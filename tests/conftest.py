@@ -17,7 +17,7 @@ pytest_plugins = ["device_fixtures"]
 STOCK_MAINS = {"generate": generate.main, "interactive": interactive.main}
 STOCK_LOOP = generate._main  # which fairseq's `main` calls, and `enable` replaces too
 fairseq_plugin.enable()
-from fairseq_plugin.integration.config import config_of  # noqa: E402
+from fairseq_plugin.hooks.config import config_of  # noqa: E402
 
 torch.set_num_threads(1)  # the models are tiny, and tests run side by side
 # A shell's background job ignores Ctrl-C, and the commands that tests start would inherit that.
@@ -35,7 +35,7 @@ def fresh_notices(caplog):
 @pytest.fixture(autouse=True)
 def quick_loading(monkeypatch):
     """The models that some tests register would turn it off for all the others."""
-    monkeypatch.setattr("fairseq_plugin.integration.quick_load.MODEL_REGISTRY", {})
+    monkeypatch.setattr("fairseq_plugin.loading.quick_load.MODEL_REGISTRY", {})
     gc.freeze()  # it collects after each checkpoint
 
 

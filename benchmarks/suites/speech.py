@@ -133,7 +133,7 @@ def _plain_loop(folder: Path, clips: list[Path], table: Path, on_gpu: bool) -> t
     import torch
     from fairseq import checkpoint_utils
 
-    from fairseq_plugin.formats import kaldi_matrices
+    from fairseq_plugin.speech.kaldi import matrices as kaldi_matrices
 
     (model,), cfg, _ = checkpoint_utils.load_model_ensemble_and_task(
         [str(folder / "model.pt")], {"data": str(folder)}

@@ -16,7 +16,7 @@ from fairseq_plugin.errors import UsageError
 from fairseq_plugin.export import member, programs
 from fairseq_plugin.export.ensemble import EnsembleEncoder, StatelessStep
 from fairseq_plugin.formats.atomic import atomic_write
-from fairseq_plugin.integration import checkpoints
+from fairseq_plugin.loading import checkpoints
 
 FORMAT_VERSION = 1
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fairseq_plugin.integration.commands import as_config
+from fairseq_plugin.hooks.commands import as_config
 from fairseq_plugin.pipeline.job import Job
 
 

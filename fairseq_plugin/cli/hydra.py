@@ -14,19 +14,21 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.utils import get_original_cwd
 from omegaconf import MISSING, OmegaConf
 
-from fairseq_plugin import integration
+from fairseq_plugin import hooks
 from fairseq_plugin.cli import own_config, sweep
 from fairseq_plugin.errors import UsageError, error_line
-from fairseq_plugin.integration import commands, speech_choice, speech_task
+from fairseq_plugin.hooks import commands
+from fairseq_plugin.loading import speech_choice
 from fairseq_plugin.notices import notice
 from fairseq_plugin.options.fields import flag
 from fairseq_plugin.pipeline.job import Job
+from fairseq_plugin.speech import task as speech_task
 
 CONFIGS = "../../fairseq_plugin_data/configs"  # Hydra reads this as a path among packages
 
 
 def main() -> None:
-    integration.install()
+    hooks.install()
     commands.prepare_process()
     try:
         sys.argv[1:] = own_config.as_overrides(sys.argv[1:])
@@ -62,7 +64,7 @@ def _choose_task(words: list[str]) -> None:
 
 
 def _run(cfg: Any) -> sweep.Report:
-    integration.install()  # a launcher may start this in a new process
+    hooks.install()  # a launcher may start this in a new process
     os.chdir(get_original_cwd())  # Hydra 1.0 moves each run of a sweep to a folder of its own
     job = HydraConfig.get().job
     in_sweep = not OmegaConf.is_missing(job, "num")

@@ -7,9 +7,9 @@ from typing import Any
 
 from fairseq_plugin.errors import UsageError
 from fairseq_plugin.formats.shards import Shard
-from fairseq_plugin.integration.commands import as_config
-from fairseq_plugin.integration.decoder import Decoder
-from fairseq_plugin.integration.loading import LoadedModels
+from fairseq_plugin.hooks.commands import as_config
+from fairseq_plugin.hooks.decoder import Decoder
+from fairseq_plugin.loading.models import LoadedModels
 from fairseq_plugin.notices import warn
 from fairseq_plugin.options import GenerationOptions
 from fairseq_plugin.pipeline.choice import side_writers

@@ -7,29 +7,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from fairseq_plugin import kernels
 from fairseq_plugin.engine import locks, samples
-from fairseq_plugin.engine.ensemble import Ensemble
-from fairseq_plugin.engine.fast.decoder import FastDecoder
+from fairseq_plugin.engine.backend import SearchBackend
 from fairseq_plugin.engine.fast.model import FastModel
-from fairseq_plugin.engine.fast.screened import ScreenedOutput, reads_only_the_best
 from fairseq_plugin.engine.fast.source import Source, sources_of
-from fairseq_plugin.engine.fast.weights import DecoderWeights
-from fairseq_plugin.engine.generic import GenericDecoder, GenericEncoding
-from fairseq_plugin.engine.runners import GraphRunner, Runner
-from fairseq_plugin.engine.running import RunningBatch
+from fairseq_plugin.engine.generic import GenericEncoding
 from fairseq_plugin.engine.scheduler import Scheduler
-from fairseq_plugin.engine.shortlist import Shortlist
-from fairseq_plugin.engine.streams import lease_streams
 from fairseq_plugin.engine.submission import Limits
-from fairseq_plugin.kernels import in_native, in_pytorch, native
-from fairseq_plugin.notices import notice, warn
-from fairseq_plugin.search.builder import build_prompt_reader, build_search
-from fairseq_plugin.search.cache import Cache
 from fairseq_plugin.search.processors import LogitsProcessor
-from fairseq_plugin.search.request import Capacity, Request
+from fairseq_plugin.search.request import Request
 from fairseq_plugin.search.settings import SearchSettings
-from fairseq_plugin.search.step import Scorer
 
 
 class Member(NamedTuple):
@@ -96,115 +83,3 @@ def scheduler_for(
     else:
         with locks.exclusive(generic):
             yield Scheduler(SearchBackend(models, settings, device, observers, False), limits)
-
-
-class SearchBackend:
-    """Builds the search for a fast model's weights or a generic model, or for several."""
-
-    def __init__(
-        self,
-        models: Sequence[Any],
-        settings: SearchSettings,
-        device: torch.device,
-        observers: Sequence[LogitsProcessor] = (),
-        is_shared: bool = True,
-    ):
-        self.models, self.settings = models, settings
-        self.device, self.observers = device, observers
-        self.beam_size = settings.beam_size
-        self.can_refill = is_shared
-        fast = [each for each in models if isinstance(each, DecoderWeights)]
-        self.kernels: kernels.Kernels = in_pytorch
-        if fast or device.type == "cpu":
-            self.kernels = kernels.for_device(device, fast[0].dtype if fast else torch.float32)
-        # Mixing, sampling and users' processors pass over all the logits, on torch's threads.
-        is_light = len(models) == 1 and not (settings.sampling or settings.processors)
-        self.is_native = bool(is_light and fast and fast[0].layers.stack)
-        self.uses_graphs = is_shared and self._can_use_graphs()
-        # The first stream is the scheduler's. In a graph, each further member has one too.
-        self.streams: list[torch.cuda.Stream] = []
-        if is_shared and device.type == "cuda":
-            self.streams = lease_streams(device, len(models) if self.uses_graphs else 1)
-            if self.uses_graphs and not self.streams:
-                warn("decoding without CUDA graphs, since too many models hold CUDA streams")
-                self.uses_graphs = False
-
-    def _can_use_graphs(self) -> bool:
-        # PyTorch's kernels would read the cache's whole capacity at every step of a graph.
-        if not self.settings.wants_graph or self.kernels in (in_pytorch, in_native):
-            return False
-        if self.settings.asks_for_allowed_tokens:
-            notice("decoding without CUDA graphs, since prefix_allowed_tokens_fn runs on the host")
-            return False
-        for processor in self.settings.processors:
-            if not getattr(processor, "capturable", True):
-                notice(f"decoding without CUDA graphs, since {processor!r} is not capturable")
-                return False
-        return True
-
-    def build(self, capacity: Capacity) -> RunningBatch:
-        cache = Cache(capacity)
-        scorer = self._scorer(capacity, cache)
-        search = build_search(scorer, self.settings, capacity, cache, self.kernels, self.observers)
-        runner = (GraphRunner if self.uses_graphs else Runner)(search)
-        prompts = None
-        if capacity.has_prompts and self._can_prefill():
-            prompts = build_prompt_reader(search, self.settings)
-        return RunningBatch(search, runner, prompts)
-
-    def _can_prefill(self) -> bool:
-        # Each step chooses the target factors that the next one is fed.
-        is_fast = all(isinstance(each, DecoderWeights) for each in self.models)
-        return is_fast and not self.settings.factor_starts
-
-    @contextlib.contextmanager
-    def activate(self) -> Iterator[None]:
-        stream = torch.cuda.stream(self.streams[0]) if self.streams else contextlib.nullcontext()
-        with kernels.on_device(self.device), stream:
-            yield
-
-    @contextlib.contextmanager
-    def stepping(self) -> Iterator[None]:
-        # Inference mode speeds up small operations. A graph has none, and a capture in that mode
-        # would leave torch's random state unusable outside it, as would a model's own buffers.
-        wanted = self.can_refill and self.device.type == "cpu"
-        mode = torch.inference_mode() if wanted else contextlib.nullcontext()
-        with mode, native.own_threads() if self.is_native else contextlib.nullcontext():
-            yield
-
-    def _screened(self, weights: DecoderWeights, capacity: Capacity) -> ScreenedOutput | None:
-        settings = self.settings
-        if self.observers or not reads_only_the_best(settings, capacity):
-            return None
-        layer = weights.screened_projection
-        ends = (settings.eos, *settings.other_ends)
-        return ScreenedOutput(layer, capacity, ends) if layer else None
-
-    def _scorer(self, capacity: Capacity, cache: Cache) -> Scorer:
-        settings, count = self.settings, len(self.settings.member_weights)
-
-        def member(index: int) -> Scorer:
-            model, is_member = self.models[index], index < count
-            is_fast = isinstance(model, DecoderWeights)
-            dtype = model.dtype if is_fast else torch.float32
-            shortlist = None
-            # The language model stays whole: a negative weight would turn its -inf into +inf.
-            if capacity.shortlist_width and is_member:
-                shortlist = Shortlist(capacity, settings.vocabulary, settings.pad, dtype)
-            temperature = settings.temperature if is_member else 1
-            how = temperature, settings.wants_attention and is_member, shortlist
-            if not is_fast:
-                return GenericDecoder(model, index, capacity, *how)
-            own_kernels = kernels.for_device(self.device, dtype)
-            screened = self._screened(model, capacity)
-            return FastDecoder(model, index, capacity, cache, own_kernels, *how, screened)
-
-        scorer, sizes = member(0), (settings.vocabulary, capacity)
-        if count > 1:
-            members, weights = [scorer, *map(member, range(1, count))], settings.member_weights
-            streams = self.streams[1:count]
-            scorer = Ensemble(members, weights, settings.sums_probabilities, *sizes, streams)
-        if settings.lm_weight:
-            members, weights = [scorer, member(count)], (1, settings.lm_weight)
-            scorer = Ensemble(members, weights, False, *sizes, self.streams[count:])
-        return scorer

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from fairseq_plugin.engine.mixing import mix_log_probs
+from fairseq_plugin.search.capacity import Admission, Capacity
 from fairseq_plugin.search.prompts import Prefill, PrefillScorer
-from fairseq_plugin.search.request import Admission, Capacity
 from fairseq_plugin.search.scores import Scores, padded_size
 from fairseq_plugin.search.state import Beam, Extent
 from fairseq_plugin.search.step import Scorer

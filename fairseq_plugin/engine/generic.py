@@ -18,7 +18,7 @@ from fairseq_plugin.errors import UsageError
 from fairseq_plugin.kernels import in_pytorch
 from fairseq_plugin.kernels.transfers import upload
 from fairseq_plugin.models.stacks import ExtendedDecoder
-from fairseq_plugin.search.request import Admission, Capacity
+from fairseq_plugin.search.capacity import Admission, Capacity
 from fairseq_plugin.search.scores import Scores, padded_size
 from fairseq_plugin.search.state import Beam, Extent
 from fairseq_plugin.search.trellis import Trellis

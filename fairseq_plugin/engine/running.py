@@ -5,15 +5,16 @@ at each place. A finished sentence keeps its slot and its pages until it is coll
 """
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from fairseq_plugin.engine.runners import Runner
 from fairseq_plugin.kernels.transfers import Download, upload
+from fairseq_plugin.search.capacity import Admission
 from fairseq_plugin.search.prompts import Prompt, PromptReader
-from fairseq_plugin.search.request import Admission, Request
+from fairseq_plugin.search.request import Request
 from fairseq_plugin.search.state import Extent
 from fairseq_plugin.search.step import Outcome, Search
 
@@ -107,6 +108,17 @@ class RunningBatch:
                 self._is_live[slot] = False
                 ended.append(self.finished.setdefault(slot, self.live.pop(slot)))
         return ended
+
+    def cancel(self, requests: Container[Request]) -> None:
+        """Stop those that are live. They get no outcome."""
+        cache = self.search.cache
+        for slot in [slot for slot, request in self.live.items() if request in requests]:
+            place = int((self._order == slot).argmax())
+            self.search.beam.select(slice(place, place + 1)).clear()
+            self._is_live[slot] = False
+            del self.live[slot]
+            cache.target.give_back(self._pages[slot, : self._steps[slot] + 1])
+            cache.source.give_back(self._source_rows.pop(slot))
 
     def collect(self) -> None:
         """Start to copy out the finished sentences, and free their slots and pages."""

@@ -23,7 +23,8 @@ from fairseq_plugin.engine.running import RunningBatch
 from fairseq_plugin.engine.submission import Limits, Submission
 from fairseq_plugin.kernels.cores import fit_threads
 from fairseq_plugin.notices import warn
-from fairseq_plugin.search.request import Capacity, Request
+from fairseq_plugin.search.capacity import Capacity
+from fairseq_plugin.search.request import Request
 
 # More hypotheses at once than this make a CPU no faster, and only take memory.
 MOST_ROWS_ON_CPU = 640

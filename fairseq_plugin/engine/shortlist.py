@@ -6,7 +6,7 @@ from torch import Tensor
 
 from fairseq_plugin.kernels import Kernels
 from fairseq_plugin.kernels.transfers import upload
-from fairseq_plugin.search.request import Admission, Capacity, shortlisted
+from fairseq_plugin.search.capacity import Admission, Capacity, shortlisted
 from fairseq_plugin.search.scores import padded_size
 from fairseq_plugin.search.state import Beam
 

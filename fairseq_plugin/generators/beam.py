@@ -8,25 +8,26 @@ import torch
 from fairseq.sequence_generator import SequenceGenerator
 from torch import Tensor
 
-from fairseq_plugin.adapter import alignment, attributes
-from fairseq_plugin.adapter.hypotheses import HypothesisBuilder
-from fairseq_plugin.adapter.members import find_members
-from fairseq_plugin.adapter.pending import Pending, Row
-from fairseq_plugin.adapter.processors import build_processors
-from fairseq_plugin.adapter.registry import GeneratorRequest, register_generator
-from fairseq_plugin.adapter.takeover import foreign_part, replaceable_stock
-from fairseq_plugin.constraints.files import constraints_of
-from fairseq_plugin.constraints.requests import RecordReader
 from fairseq_plugin.engine import builder, engines, locks, samples
 from fairseq_plugin.engine.generic import shared_factor_dictionaries
 from fairseq_plugin.engine.submission import Submission
 from fairseq_plugin.engine.support import unsupported_reason
 from fairseq_plugin.errors import UsageError
+from fairseq_plugin.generators import attributes
+from fairseq_plugin.generators.hypotheses import HypothesisBuilder
+from fairseq_plugin.generators.members import find_members
+from fairseq_plugin.generators.pending import Pending, Row
+from fairseq_plugin.generators.processors import build_processors
+from fairseq_plugin.generators.registry import GeneratorRequest, register_generator
+from fairseq_plugin.generators.takeover import foreign_part, replaceable_stock
 from fairseq_plugin.kernels import on_device
 from fairseq_plugin.notices import notice
 from fairseq_plugin.options.guided import GUIDED_NAMES
 from fairseq_plugin.search.processors import LogitsProcessor
 from fairseq_plugin.search.request import Request
+from fairseq_plugin.text import alignment
+from fairseq_plugin.text.constraints import constraints_of
+from fairseq_plugin.text.guides import RecordReader
 
 NEED_TOKENS = ("print_alignment", "match_source_len")
 

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fairseq_plugin.adapter.frame_scores import FrameScorer
-from fairseq_plugin.adapter.registry import GeneratorRequest, register_generator
-from fairseq_plugin.adapter.transcripts import CtcResults
-from fairseq_plugin.engine.acoustic import acoustic
 from fairseq_plugin.errors import UnsupportedError
 from fairseq_plugin.generators.ctc_beam import CtcBeamGenerator
-from fairseq_plugin.search.ctc.paths import Tokens, Transcript
+from fairseq_plugin.generators.frame_scores import FrameScorer
+from fairseq_plugin.generators.registry import GeneratorRequest, register_generator
+from fairseq_plugin.generators.transcripts import CtcResults
+from fairseq_plugin.speech.acoustic import acoustic
+from fairseq_plugin.speech.ctc.paths import Tokens, Transcript
 
 
 def is_ctc(model: Any) -> bool:

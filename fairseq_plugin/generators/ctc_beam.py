@@ -11,17 +11,17 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from fairseq_plugin.adapter.frame_scores import FrameScorer
-from fairseq_plugin.adapter.registry import GeneratorRequest
-from fairseq_plugin.adapter.transcripts import CtcResults
 from fairseq_plugin.errors import UsageError
 from fairseq_plugin.extras import require
+from fairseq_plugin.generators.frame_scores import FrameScorer
+from fairseq_plugin.generators.registry import GeneratorRequest
+from fairseq_plugin.generators.transcripts import CtcResults
 from fairseq_plugin.notices import notice, warn
 from fairseq_plugin.options.speech import FOR_CTC_BEAM
-from fairseq_plugin.search.ctc import sentences
-from fairseq_plugin.search.ctc.beam import BeamSettings, Language
-from fairseq_plugin.search.ctc.paths import Transcript
-from fairseq_plugin.search.ctc.workers import Workers
+from fairseq_plugin.speech.ctc import sentences
+from fairseq_plugin.speech.ctc.beam import BeamSettings, Language
+from fairseq_plugin.speech.ctc.paths import Transcript
+from fairseq_plugin.speech.ctc.workers import Workers
 
 HEEDED = ("beam", "nbest", "lm_path", "lm_weight", "print_alignment", "sacrebleu", *FOR_CTC_BEAM)
 SENTENCES_AHEAD = 4  # for each worker: how far the model may lead within a long recording

@@ -8,15 +8,15 @@ import torch
 from fairseq.sequence_generator import SequenceGenerator
 from torch import Tensor
 
-from fairseq_plugin.adapter.registry import GeneratorRequest, register_generator
-from fairseq_plugin.adapter.takeover import replaceable_stock
 from fairseq_plugin.engine import samples
 from fairseq_plugin.errors import UsageError
 from fairseq_plugin.generators import ctc
 from fairseq_plugin.generators.beam import BeamGenerator
+from fairseq_plugin.generators.registry import GeneratorRequest, register_generator
+from fairseq_plugin.generators.takeover import replaceable_stock
 from fairseq_plugin.notices import warn
+from fairseq_plugin.search.capacity import Admission
 from fairseq_plugin.search.processors import LogitsProcessor
-from fairseq_plugin.search.request import Admission
 from fairseq_plugin.search.scores import Scores
 from fairseq_plugin.search.state import Beam, Extent
 from fairseq_plugin.search.trellis import Trellis

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fairseq_plugin.adapter.frame_scores import FrameScorer
-from fairseq_plugin.adapter.registry import GeneratorRequest, register_generator
 from fairseq_plugin.errors import UsageError
-from fairseq_plugin.formats import kaldi_matrices
+from fairseq_plugin.generators.frame_scores import FrameScorer
+from fairseq_plugin.generators.registry import GeneratorRequest, register_generator
 from fairseq_plugin.notices import notice
+from fairseq_plugin.speech.kaldi import matrices as kaldi_matrices
 
 PRIOR_FLOOR = 5e-6  # Espresso's
 

@@ -9,17 +9,18 @@ from fairseq.iterative_refinement_generator import IterativeRefinementGenerator
 from fairseq.models import nat
 from torch import Tensor
 
-from fairseq_plugin.adapter import alignment, failures
-from fairseq_plugin.adapter.registry import GeneratorRequest, register_generator
 from fairseq_plugin.engine import engines, locks, samples
 from fairseq_plugin.engine.support import layers_unsupported_reason
 from fairseq_plugin.errors import UnsupportedError, UsageError
+from fairseq_plugin.generators import failures
+from fairseq_plugin.generators.registry import GeneratorRequest, register_generator
 from fairseq_plugin.kernels import in_pytorch
 from fairseq_plugin.notices import warn
 from fairseq_plugin.options import GenerationOptions
 from fairseq_plugin.refinement import editing, fixed_length, loop
 from fairseq_plugin.refinement.decoder import ParallelDecoder
 from fairseq_plugin.refinement.ensemble import ParallelEnsemble
+from fairseq_plugin.text import alignment
 
 # The keys are exact classes of model and decoder, since a subclass may refine in its own way.
 REFINERS: dict[tuple[type, type], type[loop.Refiner]] = {

@@ -13,15 +13,15 @@ from fairseq.modules import FairseqDropout
 from sacrebleu.metrics import CHRF
 from torch import Tensor
 
-from fairseq_plugin.adapter.members import find_members
-from fairseq_plugin.adapter.registry import Caller
-from fairseq_plugin.adapter.subwords import Subwords
 from fairseq_plugin.engine import samples
 from fairseq_plugin.engine.builder import Member
 from fairseq_plugin.engine.scoring import Targets, score_targets, scoring_unsupported_reason
 from fairseq_plugin.errors import UsageError
+from fairseq_plugin.generators.members import find_members
+from fairseq_plugin.generators.registry import Caller
 from fairseq_plugin.notices import warn
 from fairseq_plugin.options import GenerationOptions
+from fairseq_plugin.text.subwords import Subwords
 
 Results = list[list[dict[str, Any]]]
 

@@ -8,9 +8,9 @@ from fairseq.search import BeamSearch
 from fairseq.sequence_generator import SequenceGenerator
 from torch import Tensor, nn
 
-from fairseq_plugin.adapter.registry import GeneratorRequest, register_generator
 from fairseq_plugin.engine import samples
 from fairseq_plugin.errors import UnsupportedError, UsageError
+from fairseq_plugin.generators.registry import GeneratorRequest, register_generator
 from fairseq_plugin.notices import warn
 from fairseq_plugin.options.guided import GUIDED_NAMES
 from fairseq_plugin.search.processors import repeating_tokens

@@ -8,13 +8,13 @@ import torch
 from fairseq import tokenizer
 from fairseq.data import Dictionary, data_utils
 
-from fairseq_plugin.adapter import alignment
-from fairseq_plugin.adapter.subwords import Subwords
 from fairseq_plugin.errors import UsageError
 from fairseq_plugin.formats.lines import numbered_lines
-from fairseq_plugin.integration.decoder import Decoder
-from fairseq_plugin.integration.lines import find_prefix
+from fairseq_plugin.hooks.decoder import Decoder
 from fairseq_plugin.pipeline.items import Item
+from fairseq_plugin.text import alignment
+from fairseq_plugin.text.lines import find_prefix
+from fairseq_plugin.text.subwords import Subwords
 
 Hypothesis = dict[str, Any]
 

@@ -10,7 +10,7 @@ from fairseq import utils
 
 from fairseq_plugin.errors import UsageError
 from fairseq_plugin.formats.journal import Counts, Journal, Window
-from fairseq_plugin.integration.decoder import Call, Decoder
+from fairseq_plugin.hooks.decoder import Call, Decoder
 from fairseq_plugin.pipeline.detokenizer import Answer
 from fairseq_plugin.pipeline.items import Batch, Item
 from fairseq_plugin.pipeline.progress import Progress

@@ -5,9 +5,10 @@ import torch
 from torch import Tensor
 
 from fairseq_plugin.kernels.transfers import upload
+from fairseq_plugin.search.capacity import Admission, Capacity
 from fairseq_plugin.search.output_trie import OutputTrie
 from fairseq_plugin.search.processors import LogitsProcessor
-from fairseq_plugin.search.request import Admission, AllowedTokens, Capacity
+from fairseq_plugin.search.request import AllowedTokens
 from fairseq_plugin.search.scores import Scores
 from fairseq_plugin.search.state import Beam, Extent, Inherited
 from fairseq_plugin.search.trellis import Trellis

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fairseq_plugin.kernels.transfers import upload
+from fairseq_plugin.search.capacity import Admission, Capacity
 from fairseq_plugin.search.phrase_index import (
     EMPTY_STEM,
     PAIR,
@@ -16,7 +17,6 @@ from fairseq_plugin.search.phrase_index import (
     PhraseIndex,
 )
 from fairseq_plugin.search.processors import LogitsProcessor
-from fairseq_plugin.search.request import Admission, Capacity
 from fairseq_plugin.search.scores import Scores
 from fairseq_plugin.search.state import Beam, Extent, Inherited
 from fairseq_plugin.search.trellis import Trellis

@@ -13,6 +13,7 @@ from fairseq_plugin.search import processors
 from fairseq_plugin.search.allowed import AskForAllowedTokens, FollowTrie
 from fairseq_plugin.search.avoided import AvoidListed, AvoidOwn
 from fairseq_plugin.search.cache import Cache
+from fairseq_plugin.search.capacity import Capacity
 from fairseq_plugin.search.custom import CustomProcessors
 from fairseq_plugin.search.diverse import DiverseGroups, DiverseSiblings
 from fairseq_plugin.search.finalizers import Finalizer
@@ -22,7 +23,6 @@ from fairseq_plugin.search.finalizers.frozen import FreezeInBeam
 from fairseq_plugin.search.finalizers.shrinking import ShrinkingBeam
 from fairseq_plugin.search.processors import LogitsProcessor
 from fairseq_plugin.search.prompts import PrefillScorer, PromptReader
-from fairseq_plugin.search.request import Capacity
 from fairseq_plugin.search.required import DynamicAllocation, PhraseInsteadOfEnd, RequirePhrases
 from fairseq_plugin.search.sampling import Sampler
 from fairseq_plugin.search.scores import padded_size

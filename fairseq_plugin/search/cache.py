@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fairseq_plugin.search.request import Capacity
+from fairseq_plugin.search.capacity import Capacity
 
 # Growing moves the tables, after which graphs are captured again, so it happens in large steps.
 GROWTH = 1.5

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fairseq_plugin.kernels.transfers import upload
-from fairseq_plugin.search.request import Admission, Capacity
+from fairseq_plugin.search.capacity import Admission, Capacity
 from fairseq_plugin.search.scores import Scores
 from fairseq_plugin.search.state import Beam, Extent
 from fairseq_plugin.search.trellis import Trellis

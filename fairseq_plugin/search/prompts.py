@@ -14,8 +14,9 @@ from torch import Tensor
 
 from fairseq_plugin.kernels.in_pytorch import without_nan
 from fairseq_plugin.kernels.transfers import upload
+from fairseq_plugin.search.capacity import SHORTEST_PROMPT, Capacity
 from fairseq_plugin.search.processors import LogitsProcessor
-from fairseq_plugin.search.request import SHORTEST_PROMPT, Capacity, Request
+from fairseq_plugin.search.request import Request
 from fairseq_plugin.search.scores import Scores
 from fairseq_plugin.search.state import Beam, Extent
 from fairseq_plugin.search.trellis import Trellis

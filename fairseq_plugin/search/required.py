@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from fairseq_plugin.kernels import Candidates
+from fairseq_plugin.search.capacity import Admission, Capacity
 from fairseq_plugin.search.processors import LogitsProcessor
-from fairseq_plugin.search.request import Admission, Capacity, Phrase
+from fairseq_plugin.search.request import Phrase
 from fairseq_plugin.search.scores import Scores
 from fairseq_plugin.search.selectors import NO_TOKEN, TopK
 from fairseq_plugin.search.state import Beam, Extent, Inherited

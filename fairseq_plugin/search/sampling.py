@@ -5,7 +5,7 @@ from torch import Tensor
 
 from fairseq_plugin.kernels import BLOCK, Candidates, Kernels
 from fairseq_plugin.kernels.in_pytorch import without_nan
-from fairseq_plugin.search.request import Admission, Capacity
+from fairseq_plugin.search.capacity import Admission, Capacity
 from fairseq_plugin.search.scores import Scores
 from fairseq_plugin.search.selectors import NO_TOKEN, TopK
 from fairseq_plugin.search.state import Beam

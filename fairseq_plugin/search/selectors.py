@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from fairseq_plugin.kernels import Candidates, Kernels, in_pytorch
 from fairseq_plugin.kernels.in_pytorch import without_nan
-from fairseq_plugin.search.request import Admission
+from fairseq_plugin.search.capacity import Admission
 from fairseq_plugin.search.scores import Scores
 from fairseq_plugin.search.state import Beam
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fairseq_plugin.kernels import BeamState
-from fairseq_plugin.search.request import Capacity
+from fairseq_plugin.search.capacity import Capacity
 
 
 class Extent(NamedTuple):
@@ -62,6 +62,13 @@ class Beam(BeamState):
         self.parents.zero_()
         torch.add(rows, pages.unsqueeze(1), alpha=size, out=self.cache_slots)
         self.indirection.copy_(self.cache_slots[:, :1, None])
+
+    def clear(self) -> None:
+        """Leave these sentences done and on page 0, where later steps do no harm."""
+        for field in (self.steps, self.cache_slots, self.indirection):
+            field.zero_()
+        self.done.fill_(True)
+        self.scores.fill_(-torch.inf)
 
     def select(self, sentences: slice) -> "Beam":
         return Beam(*(field[sentences] for field in self))

@@ -10,9 +10,11 @@ from torch import Tensor
 from fairseq_plugin.kernels import Kernels
 from fairseq_plugin.kernels.transfers import Download, upload
 from fairseq_plugin.search.cache import Cache
-from fairseq_plugin.search.finalizers import Finalizer, Hypothesis
+from fairseq_plugin.search.capacity import Admission, Capacity
+from fairseq_plugin.search.finalizers import Finalizer
+from fairseq_plugin.search.hypothesis import Hypothesis
 from fairseq_plugin.search.processors import LogitsProcessor
-from fairseq_plugin.search.request import Admission, Capacity, Request
+from fairseq_plugin.search.request import Request
 from fairseq_plugin.search.scores import Scores
 from fairseq_plugin.search.selectors import Selector
 from fairseq_plugin.search.state import Beam, Extent

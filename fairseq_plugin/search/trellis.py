@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fairseq_plugin.kernels import Candidates
 from fairseq_plugin.search.cache import PagedTable, PagePool
-from fairseq_plugin.search.request import Admission, Capacity
+from fairseq_plugin.search.capacity import Admission, Capacity
 from fairseq_plugin.search.scores import Scores
 from fairseq_plugin.search.state import Beam
 

@@ -11,8 +11,8 @@ from fairseq.data import data_utils
 from fairseq.dataclass.configs import CheckpointConfig
 
 from fairseq_plugin.cli import user_dir
-from fairseq_plugin.integration import checkpoints, quick_load
 from fairseq_plugin.kernels import native
+from fairseq_plugin.loading import checkpoints, quick_load
 
 DECIMAL = re.compile(r"-?\d+\.\d+(?:e-?\d+)?")
 REFINE = "--task translation_lev --iter-decode-max-iter 3 --print-step --retain-iter-history"

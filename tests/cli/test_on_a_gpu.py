@@ -16,7 +16,7 @@ from zoo import ARCHITECTURES
 import fairseq_plugin
 import imitated_cuda
 from fairseq_plugin.cli import user_dir
-from fairseq_plugin.engine.acoustic import fast
+from fairseq_plugin.speech.acoustic import fast
 
 pytestmark = pytest.mark.gpu
 

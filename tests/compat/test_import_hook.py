@@ -75,7 +75,7 @@ def test_zero_turns_off_the_plugin_and_its_repairs(hooked, tmp_path):
     code = """
         import fairseq, fairseq_plugin
         fairseq_plugin.enable()
-        print(compat.tried, "fairseq_plugin.integration" in sys.modules)
+        print(compat.tried, "fairseq_plugin.hooks" in sys.modules)
         try:
             fairseq_plugin.load("model.pt")
         except fairseq_plugin.UsageError as error:

@@ -8,13 +8,14 @@ import numpy as np
 import pytest
 
 from fairseq_plugin.errors import UsageError
-from fairseq_plugin.formats import kaldi_matrices, ngram_models, shards
+from fairseq_plugin.formats import shards
 from fairseq_plugin.formats.journal import Counts, Journal, Window
-from fairseq_plugin.formats.kaldi_tables import Wspecifier
 from fairseq_plugin.formats.lexicons import read_lexicon
 from fairseq_plugin.formats.settings import Settings
-from fairseq_plugin.search.ctc import lexicon
-from fairseq_plugin.search.ctc.paths import Alphabet
+from fairseq_plugin.speech.ctc import lexicon, ngram_models
+from fairseq_plugin.speech.ctc.paths import Alphabet
+from fairseq_plugin.speech.kaldi import matrices as kaldi_matrices
+from fairseq_plugin.speech.kaldi.tables import Wspecifier
 
 ROUNDS = 400
 PIECES = [b"\0", b"\xff" * 4, b"\n", b"\r", b" ", b",", b":", b"[", b"]", b"-1", b"nan", b"1e999"]

@@ -11,8 +11,8 @@ from speech_zoo import KEYS, read_archive, speech_zoo
 
 import fairseq_plugin
 from fairseq_plugin import UsageError
-from fairseq_plugin.search.ctc import sentences
-from fairseq_plugin.search.ctc.paths import Alphabet, Tokens, Transcript
+from fairseq_plugin.speech.ctc import sentences
+from fairseq_plugin.speech.ctc.paths import Alphabet, Tokens, Transcript
 
 library = pytest.importorskip("flashlight.lib.text.decoder")
 WORDS = ["".join(each) for size in (1, 2) for each in itertools.product("ABCDE", repeat=size)]

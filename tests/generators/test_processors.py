@@ -7,8 +7,8 @@ from fairseq.utils import move_to_cuda
 from zoo import assert_same, build, decode, texts
 
 from fairseq_plugin import UsageError
-from fairseq_plugin.adapter import processors
-from fairseq_plugin.adapter.processors import register_logits_processor
+from fairseq_plugin.generators import processors
+from fairseq_plugin.generators.processors import register_logits_processor
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from fairseq_plugin.kernels import Candidates, Forced, Norm, in_triton
-from fairseq_plugin.search.request import Capacity
+from fairseq_plugin.search.capacity import Capacity
 from fairseq_plugin.search.state import Beam
 
 run = triton.JITFunction.run

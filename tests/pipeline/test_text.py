@@ -13,10 +13,10 @@ from job_runs import Jobs, in_order, intercept, lines_of
 
 import fairseq_plugin
 from fairseq_plugin import UsageError
-from fairseq_plugin.adapter.subwords import Subwords
 from fairseq_plugin.formats.lines import LONGEST_LINE
 from fairseq_plugin.pipeline.sources import collating
 from fairseq_plugin.pipeline.sources.references import as_scored
+from fairseq_plugin.text.subwords import Subwords
 
 
 @pytest.fixture

@@ -149,4 +149,4 @@ def test_token_scores_add_up_to_the_score():
     (outcome,) = run(toy_scheduler(settings), [Sentence(1, 8)])
     assert len(outcome.hypotheses) == 4
     for each in outcome.hypotheses:
-        assert each.path.token_scores.sum() == pytest.approx(each.score, abs=1e-4)
+        assert each.token_scores.sum() == pytest.approx(each.score, abs=1e-4)

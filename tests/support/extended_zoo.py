@@ -9,7 +9,7 @@ from fairseq.data import Dictionary, indexed_dataset
 from omegaconf import OmegaConf
 from zoo import BOTH, Zoo, randomise
 
-from fairseq_plugin.integration.config import config_of
+from fairseq_plugin.hooks.config import config_of
 
 FACTORS = {"case": ["lower", "title", "upper"], "tag": ["A", "B", "C", "D", "E"]}
 EXTENDED = f"--arch extended_transformer {BOTH} --criterion extended_cross_entropy"

@@ -8,8 +8,8 @@ import json
 from fairseq import options
 
 from fairseq_plugin.cli import generate
-from fairseq_plugin.integration.config import config_of
-from fairseq_plugin.integration.decoder import Decoder
+from fairseq_plugin.hooks.config import config_of
+from fairseq_plugin.hooks.decoder import Decoder
 from fairseq_plugin.options.fields import flag
 
 TAGGED = "--task translation_multi_simple_epoch --lang-pairs xx-yy --langs xx,yy"

@@ -14,7 +14,7 @@ from fairseq.models import register_model_architecture as register_architecture
 from omegaconf import OmegaConf
 from zoo import randomise
 
-from fairseq_plugin.formats import kaldi_matrices
+from fairseq_plugin.speech.kaldi import matrices as kaldi_matrices
 
 LETTERS = "|ABCDE"
 OUTPUTS = 4 + len(LETTERS)

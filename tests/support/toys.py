@@ -248,7 +248,7 @@ def run(scheduler, sentences):
 
 
 def outputs(outcome):
-    return [tuple(each.path.tokens.tolist()) for each in outcome.hypotheses]
+    return [tuple(each.tokens.tolist()) for each in outcome.hypotheses]
 
 
 def assert_finds(outcome, expected, settings):

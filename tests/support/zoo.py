@@ -10,7 +10,7 @@ from fairseq import checkpoint_utils, options, tasks
 from fairseq.data import Dictionary, data_utils, indexed_dataset
 from omegaconf import OmegaConf
 
-from fairseq_plugin.integration.config import config_of
+from fairseq_plugin.hooks.config import config_of
 
 WORDS = [f"w{index}" for index in range(14)] + [f"p{index}@@" for index in range(6)]
 DECODER = "--decoder-layers 2 --decoder-embed-dim 24 --decoder-ffn-embed-dim 40"

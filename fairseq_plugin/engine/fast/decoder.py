@@ -15,8 +15,8 @@ from fairseq_plugin.engine.shortlist import Shortlist
 from fairseq_plugin.kernels import Kernels, in_pytorch
 from fairseq_plugin.kernels.linear import Linear
 from fairseq_plugin.search.cache import Cache
+from fairseq_plugin.search.capacity import Admission, Capacity
 from fairseq_plugin.search.prompts import Prefill
-from fairseq_plugin.search.request import Admission, Capacity
 from fairseq_plugin.search.scores import Scores, padded_size
 from fairseq_plugin.search.state import Beam, Extent
 from fairseq_plugin.search.trellis import Trellis

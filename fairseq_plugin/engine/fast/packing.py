@@ -1,13 +1,12 @@
 """Sequences that lie end to end with no padding, and attention between them."""
 
-from functools import cached_property
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from fairseq_plugin.kernels import in_pytorch
 from fairseq_plugin.kernels.transfers import upload
+from fairseq_plugin.lazy import lazy
 
 
 class Packing:
@@ -20,22 +19,22 @@ class Packing:
         self.is_real = np.arange(self.width) < lengths[:, None]  # [B, width]
         self.is_ragged = not self.is_real.all()
 
-    @cached_property
+    @lazy
     def offsets(self) -> Tensor:
         """The `[B + 1]` rows at which the sequences start and end."""
         return upload(np.concatenate([[0], self.lengths.cumsum()]), self.device)
 
-    @cached_property
+    @lazy
     def positions(self) -> Tensor:
         """Each row's position in its sequence."""
         return upload(self.is_real.nonzero()[1], self.device)
 
-    @cached_property
+    @lazy
     def visible(self) -> Tensor | None:
         """The `[B, 1, 1, width]` mask that hides padded keys, if there are any."""
         return upload(self.is_real[:, None, None], self.device) if self.is_ragged else None
 
-    @cached_property
+    @lazy
     def _places(self) -> Tensor:
         return upload(np.flatnonzero(self.is_real), self.device)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fairseq_plugin.kernels import native
-from fairseq_plugin.search.request import Admission, Capacity
+from fairseq_plugin.search.capacity import Admission, Capacity
 from fairseq_plugin.search.settings import SearchSettings
 from fairseq_plugin.search.state import Beam
 

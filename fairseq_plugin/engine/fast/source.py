@@ -13,8 +13,8 @@ from fairseq_plugin.engine.fast.weights import DecoderWeights, SourceAttention
 from fairseq_plugin.kernels.linear import Linear
 from fairseq_plugin.kernels.transfers import upload
 from fairseq_plugin.search.cache import PagePool
+from fairseq_plugin.search.capacity import Admission, Capacity
 from fairseq_plugin.search.prompts import Prompt
-from fairseq_plugin.search.request import Admission, Capacity
 from fairseq_plugin.search.state import Beam, Extent
 
 

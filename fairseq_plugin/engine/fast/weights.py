@@ -5,7 +5,7 @@ These never refer to the model itself, so that a cache of them does not keep it 
 
 from collections import Counter
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +17,7 @@ from fairseq_plugin.heap import trim_heap
 from fairseq_plugin.kernels import Kernels, Norm, in_pytorch, native
 from fairseq_plugin.kernels.linear import ROUNDING_BACKENDS, Activation, Backend, Linear
 from fairseq_plugin.kernels.transfers import upload
+from fairseq_plugin.lazy import lazy
 from fairseq_plugin.models.embeddings import AdaptiveEmbedding, LearnedPositions
 from fairseq_plugin.search.scores import padded_size
 
@@ -169,12 +170,12 @@ class DecoderWeights:
         self.factor_projections = [_linear("portable", each) for each in projections]
         self.relative_bias = getattr(decoder, "relative_bias", None)
 
-    @cached_property
+    @lazy
     def vocabulary_projection(self) -> Linear:
         """The output layer, with -inf for the padding of V. A shortlist does without it."""
         return Linear(self.output_weight, self._padded_bias(), None, self.backend)
 
-    @cached_property
+    @lazy
     def screened_projection(self) -> native.ScreenedLayer | None:
         """The int8 output layer for a search that reads only the best logits, if rounding is on."""
         if self.backend not in ROUNDING_BACKENDS or not self.layers.blocks[0][0].input.native:

@@ -3,18 +3,18 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from fairseq_plugin.adapter.subwords import Subwords
 from fairseq_plugin.errors import UsageError, as_usage_error
 from fairseq_plugin.formats.journal import Counts
 from fairseq_plugin.formats.shards import Layout, Shard
-from fairseq_plugin.integration.decoder import Decoder
-from fairseq_plugin.integration.loading import LoadedModels
+from fairseq_plugin.hooks.decoder import Decoder
+from fairseq_plugin.loading.models import LoadedModels
 from fairseq_plugin.options import GenerationOptions
 from fairseq_plugin.pipeline import batching
 from fairseq_plugin.pipeline.detokenizer import Detokenizer
 from fairseq_plugin.pipeline.items import Batch, Item
 from fairseq_plugin.pipeline.log import log_speed
 from fairseq_plugin.pipeline.metrics import Metrics
+from fairseq_plugin.text.subwords import Subwords
 
 
 class Source:

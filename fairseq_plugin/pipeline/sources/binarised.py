@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from fairseq_plugin.errors import UsageError, as_usage_error
 from fairseq_plugin.formats.journal import Counts
 from fairseq_plugin.formats.shards import Shard
-from fairseq_plugin.integration.loading import LoadedModels
+from fairseq_plugin.loading.models import LoadedModels
 from fairseq_plugin.notices import warn
 from fairseq_plugin.options import GenerationOptions
 from fairseq_plugin.pipeline import batching

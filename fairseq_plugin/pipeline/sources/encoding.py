@@ -8,17 +8,17 @@ from typing import Any
 import torch
 from fairseq.token_generation_constraints import pack_constraints
 
-from fairseq_plugin.adapter.subwords import Subwords
 from fairseq_plugin.errors import UsageError, as_usage_error
 from fairseq_plugin.formats.shards import Shard
-from fairseq_plugin.integration.decoder import Decoder
-from fairseq_plugin.integration.lines import LineEncoder, split_phrases
+from fairseq_plugin.hooks.decoder import Decoder
 from fairseq_plugin.models.factors import owners
 from fairseq_plugin.notices import warn
 from fairseq_plugin.options.guided import RECORD_KEYS
 from fairseq_plugin.pipeline.items import Batch, Item
 from fairseq_plugin.pipeline.sources import Source, collating
 from fairseq_plugin.pipeline.sources.references import as_scored
+from fairseq_plugin.text.lines import LineEncoder, split_phrases
+from fairseq_plugin.text.subwords import Subwords
 
 logger = logging.getLogger(__name__)
 

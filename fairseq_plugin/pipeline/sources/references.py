@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from fairseq.data import data_utils
 
-from fairseq_plugin.adapter.subwords import Subwords
 from fairseq_plugin.errors import UsageError
 from fairseq_plugin.formats.lines import numbered_lines, place
 from fairseq_plugin.formats.streams import is_stream
 from fairseq_plugin.notices import warn
 from fairseq_plugin.options import GenerationOptions
+from fairseq_plugin.text.subwords import Subwords
 
 Line = tuple[int, str, Sequence[str]]  # its number from 1, its text and its references
 

@@ -7,14 +7,13 @@ from typing import Any
 import torch
 from fairseq.tasks import FairseqTask
 
-from fairseq_plugin.adapter.subwords import Subwords
 from fairseq_plugin.errors import UsageError, as_usage_error
 from fairseq_plugin.formats.lines import BadLine, numbered_lines, place
 from fairseq_plugin.formats.records import parse_record
 from fairseq_plugin.formats.shards import Shard
 from fairseq_plugin.formats.streams import is_stream
-from fairseq_plugin.integration.decoder import Decoder
-from fairseq_plugin.integration.loading import LoadedModels
+from fairseq_plugin.hooks.decoder import Decoder
+from fairseq_plugin.loading.models import LoadedModels
 from fairseq_plugin.notices import warn
 from fairseq_plugin.options import GenerationOptions
 from fairseq_plugin.pipeline.items import Batch, Item
@@ -24,6 +23,7 @@ from fairseq_plugin.pipeline.sharding import share_of, windows_of
 from fairseq_plugin.pipeline.sources import Source, collating, fused_decoder, subwords_of
 from fairseq_plugin.pipeline.sources.encoding import TextSource
 from fairseq_plugin.pipeline.sources.references import Line, References
+from fairseq_plugin.text.subwords import Subwords
 
 
 class TextFile(TextSource):

@@ -4,12 +4,13 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from fairseq_plugin.adapter import failures
 from fairseq_plugin.errors import UsageError
-from fairseq_plugin.formats import kaldi_matrices, kaldi_tables
+from fairseq_plugin.generators import failures
 from fairseq_plugin.options import GenerationOptions
 from fairseq_plugin.pipeline.detokenizer import Answer
 from fairseq_plugin.pipeline.writers import Writer
+from fairseq_plugin.speech.kaldi import matrices as kaldi_matrices
+from fairseq_plugin.speech.kaldi import tables as kaldi_tables
 
 
 class KaldiWriter(Writer):

@@ -8,19 +8,16 @@ import torch
 from torch import Tensor
 
 from fairseq_plugin.kernels import Candidates
+from fairseq_plugin.search.capacity import Admission, Capacity
+from fairseq_plugin.search.hypothesis import Hypothesis
 from fairseq_plugin.search.processors import LogitsProcessor
-from fairseq_plugin.search.request import Admission, Capacity, Request
+from fairseq_plugin.search.request import Request
 from fairseq_plugin.search.scores import Scores
 from fairseq_plugin.search.state import Beam, Extent
-from fairseq_plugin.search.trellis import HostTrellis, Lattice, Path, Trellis
+from fairseq_plugin.search.trellis import HostTrellis, Lattice, Trellis
 
 # A row is hopeless if it could not win even with this many more tokens at no cost.
 FREE_TOKENS = 3
-
-
-class Hypothesis(NamedTuple):
-    score: np.float32
-    path: Path
 
 
 class Ranking(NamedTuple):
@@ -104,7 +101,7 @@ class Finalizer(LogitsProcessor):
         paths = trellis.trace(sentences, *(field[chosen] for field in finished))
         found: list[list[Hypothesis]] = [[] for _ in requests]
         for sentence, score, path in zip(sentences.tolist(), scores[chosen], paths, strict=True):
-            found[sentence].append(Hypothesis(score, path))
+            found[sentence].append(Hypothesis(path.tokens, path.token_scores, score, *path[2:]))
         return found
 
     def lattices(self, tables: Sequence[np.ndarray], trellis: HostTrellis) -> list[Lattice | None]:

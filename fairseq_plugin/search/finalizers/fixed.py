@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from fairseq_plugin.kernels import Candidates
+from fairseq_plugin.search.capacity import Admission, Capacity
 from fairseq_plugin.search.finalizers import Finalizer, Finished, Ranking
-from fairseq_plugin.search.request import Admission, Capacity
 from fairseq_plugin.search.state import Beam
 from fairseq_plugin.search.trellis import HostTrellis, Lattice
 

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from fairseq_plugin.kernels import Candidates
+from fairseq_plugin.search.capacity import Capacity
 from fairseq_plugin.search.finalizers import Finalizer, Ranking
-from fairseq_plugin.search.request import Capacity
 from fairseq_plugin.search.scores import Scores
 from fairseq_plugin.search.state import Beam, Extent
 from fairseq_plugin.search.trellis import Trellis

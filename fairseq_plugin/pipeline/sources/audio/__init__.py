@@ -9,7 +9,7 @@ from typing import Any
 from fairseq_plugin.errors import UsageError
 from fairseq_plugin.formats.journal import Counts
 from fairseq_plugin.formats.shards import Shard
-from fairseq_plugin.integration import speech_checkpoints, speech_choice, speech_task
+from fairseq_plugin.loading import speech_checkpoints, speech_choice
 from fairseq_plugin.notices import notice, warn
 from fairseq_plugin.options import GenerationOptions
 from fairseq_plugin.options.speech import SpeechOptions
@@ -19,6 +19,7 @@ from fairseq_plugin.pipeline.sources import fused_decoder
 from fairseq_plugin.pipeline.sources.audio import checks, loading
 from fairseq_plugin.pipeline.sources.audio.corpora import Corpus, corpus_of
 from fairseq_plugin.pipeline.sources.audio.source import AudioSource
+from fairseq_plugin.speech import task as speech_task
 
 
 def serves(cfg: Any) -> bool:

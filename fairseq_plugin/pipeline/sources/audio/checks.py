@@ -6,12 +6,13 @@ from typing import Any
 from torch import distributed
 
 from fairseq_plugin.errors import UsageError
-from fairseq_plugin.formats.kaldi_tables import Wspecifier
 from fairseq_plugin.formats.streams import is_stream
-from fairseq_plugin.integration import speech_choice, speech_task
+from fairseq_plugin.loading import speech_choice
 from fairseq_plugin.notices import warn
 from fairseq_plugin.options import GenerationOptions
 from fairseq_plugin.pipeline.metrics import scoring_name
+from fairseq_plugin.speech import task as speech_task
+from fairseq_plugin.speech.kaldi.tables import Wspecifier
 
 FOR_TEXT = (
     *("input_file", "input_format", "reference_file", "truncate_input", "plot_attention"),

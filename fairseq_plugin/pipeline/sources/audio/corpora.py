@@ -12,17 +12,19 @@ from typing import Any
 from fairseq.data import data_utils
 
 from fairseq_plugin.engine import samples
-from fairseq_plugin.engine.acoustic.chunks import Input
 from fairseq_plugin.errors import UsageError, as_usage_error
-from fairseq_plugin.formats import audio_folders, kaldi_matrices
-from fairseq_plugin.formats.kaldi_audio import AudioReader, Blocks, Clip
-from fairseq_plugin.formats.kaldi_folders import TABLES, DataFolder, is_data_folder
 from fairseq_plugin.formats.lines import numbered_lines, place
-from fairseq_plugin.integration import speech_checkpoints, speech_task
-from fairseq_plugin.integration.loading import LoadedModels
+from fairseq_plugin.loading import speech_checkpoints
+from fairseq_plugin.loading.models import LoadedModels
 from fairseq_plugin.notices import warn
 from fairseq_plugin.pipeline.sources.audio.checks import writes_for_kaldi
 from fairseq_plugin.pipeline.sources.audio.front_end import Cmvn, FrontEnd
+from fairseq_plugin.speech import task as speech_task
+from fairseq_plugin.speech.acoustic.chunks import Input
+from fairseq_plugin.speech.audio import folders as audio_folders
+from fairseq_plugin.speech.audio.reader import AudioReader, Blocks, Clip
+from fairseq_plugin.speech.kaldi import matrices as kaldi_matrices
+from fairseq_plugin.speech.kaldi.data_folders import TABLES, DataFolder, is_data_folder
 
 MP3_BYTES_A_SECOND = 16_000  # at 128 kbit/s. It only sizes windows, so a guess will do.
 

@@ -9,15 +9,15 @@ from fairseq.data.audio import audio_utils
 from fairseq.data.audio.feature_transforms.utterance_cmvn import UtteranceCMVN
 from fairseq.models.speech_to_text.s2t_transformer import Conv1dSubsampler
 
-from fairseq_plugin.engine.acoustic import acoustic, chunks
-from fairseq_plugin.engine.acoustic.chunks import Input, LongInput
 from fairseq_plugin.errors import UsageError
-from fairseq_plugin.formats import kaldi_matrices
-from fairseq_plugin.formats.kaldi_audio import Blocks, SizeError
-from fairseq_plugin.formats.kaldi_folders import DataFolder
-from fairseq_plugin.integration import speech_task
-from fairseq_plugin.integration.loading import LoadedModels
+from fairseq_plugin.loading.models import LoadedModels
 from fairseq_plugin.notices import notice, warn
+from fairseq_plugin.speech import task as speech_task
+from fairseq_plugin.speech.acoustic import acoustic, chunks
+from fairseq_plugin.speech.acoustic.chunks import Input, LongInput
+from fairseq_plugin.speech.audio.reader import Blocks, SizeError
+from fairseq_plugin.speech.kaldi import matrices as kaldi_matrices
+from fairseq_plugin.speech.kaldi.data_folders import DataFolder
 
 FRAMES_A_SECOND = 100  # of features, as Kaldi and fairseq make them
 # Longer inputs are scored in chunks. LibriSpeech's longest utterance, of 35 s, is heard whole.

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 
 from fairseq_plugin.errors import UsageError
-from fairseq_plugin.formats import audio_folders
-from fairseq_plugin.formats.kaldi_audio import Blocks
-from fairseq_plugin.integration.loading import LoadedModels
+from fairseq_plugin.loading.models import LoadedModels
 from fairseq_plugin.pipeline.sources.audio.corpora import AudioCorpus
 from fairseq_plugin.pipeline.sources.audio.front_end import FrontEnd
+from fairseq_plugin.speech.audio import folders as audio_folders
+from fairseq_plugin.speech.audio.reader import Blocks
 
 MOST_CHANNELS = 64
 

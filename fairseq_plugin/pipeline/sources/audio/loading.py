@@ -5,11 +5,11 @@ import logging
 import os
 from typing import Any
 
-from fairseq_plugin.adapter.subwords import Subwords
-from fairseq_plugin.integration import speech_task
-from fairseq_plugin.integration.loading import LoadedModels
+from fairseq_plugin.loading.models import LoadedModels
 from fairseq_plugin.notices import notice
 from fairseq_plugin.pipeline.sources import subwords_of
+from fairseq_plugin.speech import task as speech_task
+from fairseq_plugin.text.subwords import Subwords
 
 # oneDNN and torch each keep 1,024 kernels, and every new length of audio makes some.
 KERNEL_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "16", "LRU_CACHE_CAPACITY": "16"}

@@ -6,16 +6,12 @@ from typing import Any
 
 import torch
 
-from fairseq_plugin.adapter.frame_scores import FrameScorer
-from fairseq_plugin.adapter.subwords import Subwords
-from fairseq_plugin.engine.acoustic import acoustic, encoders
-from fairseq_plugin.engine.acoustic.chunks import LongInput
 from fairseq_plugin.errors import UsageError
-from fairseq_plugin.formats.kaldi_audio import SizeError
 from fairseq_plugin.formats.shards import Shard
 from fairseq_plugin.generators.beam import BeamGenerator
 from fairseq_plugin.generators.ctc_beam import CtcBeamGenerator
-from fairseq_plugin.integration.decoder import Call, Decoder
+from fairseq_plugin.generators.frame_scores import FrameScorer
+from fairseq_plugin.hooks.decoder import Call, Decoder
 from fairseq_plugin.notices import notice
 from fairseq_plugin.options.speech import FOR_CTC_BEAM, FRAMING
 from fairseq_plugin.pipeline.batching import Limits
@@ -24,6 +20,10 @@ from fairseq_plugin.pipeline.log import logger
 from fairseq_plugin.pipeline.sources import Source
 from fairseq_plugin.pipeline.sources.audio.corpora import Corpus
 from fairseq_plugin.pipeline.sources.audio.front_end import FrontEnd
+from fairseq_plugin.speech.acoustic import acoustic, encoders
+from fairseq_plugin.speech.acoustic.chunks import LongInput
+from fairseq_plugin.speech.audio.reader import SizeError
+from fairseq_plugin.text.subwords import Subwords
 
 BATCHES_A_WINDOW = 4  # Only one window's audio is held in memory.
 SECONDS_A_BATCH = {"cpu": 30, "cuda": 240}

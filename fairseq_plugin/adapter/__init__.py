@@ -1,1 +1,0 @@
-"""The fairseq adapter: from samples and generators to requests, and from results to hypotheses."""

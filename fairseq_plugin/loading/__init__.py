@@ -1,0 +1,1 @@
+"""Checkpoints, what they store, and the folders that hold them."""

@@ -1,0 +1,175 @@
+"""Completes a command's task from what its checkpoint stores: languages, tags and positions."""
+
+import os
+from argparse import Namespace
+from typing import Any
+
+from fairseq import tasks, utils
+from fairseq.data import data_utils
+from fairseq.dataclass.utils import _set_legacy_defaults, omegaconf_no_object_check
+from omegaconf import OmegaConf
+
+from fairseq_plugin.errors import UsageError
+from fairseq_plugin.loading.checkpoints import Preview
+from fairseq_plugin.notices import notice, warn
+from fairseq_plugin.options.fields import flag
+
+PLAIN = ("translation", "text_translation")
+TAGGED = "translation_multi_simple_epoch"
+TAGS = ("encoder_langtok", "decoder_langtok")
+NLLB = ("add_data_source_prefix_tags", "add_ssl_task_tokens", "finetune_dict_specs")
+# Of each multilingual task, the settings that must be as in training.
+SETTINGS = {
+    TAGGED: ("lang_pairs", *TAGS, "lang_tok_style", "lang_tok_replacing_bos_eos", *NLLB),
+    "translation_from_pretrained_bart": ("langs", "prepend_bos"),
+    "multilingual_translation": ("lang_pairs", *TAGS),
+}
+PUBLISHED_DICTIONARIES = ("dictionary.txt", "model_dict.128k.txt", "model_dict.txt")
+
+
+def complete(cfg: Any, checkpoint: Preview) -> None:
+    """Change `cfg.task` where it has a default and the checkpoint knows better."""
+    trained = getattr(checkpoint.cfg, "task", None)
+    name, taken = _name(trained), {}
+    if name in SETTINGS and _name(cfg.task) in PLAIN:
+        with omegaconf_no_object_check():
+            cfg.task = _as_task(name, cfg)
+        taken["task"] = name
+    task = cfg.task
+    stored: dict[str, Any] = _stored_positions(task, checkpoint.cfg)
+    if name == _name(task) and name in SETTINGS:
+        stored |= {key: getattr(trained, key, None) for key in SETTINGS[name]}
+    if name == _name(task) == TAGGED:
+        folders = [utils.split_paths(task.data)[0], os.path.dirname(checkpoint.path)]
+        stored |= _stored_dictionary(task, trained, folders) | _stored_tags(task, trained)
+        stored |= _stored_languages(task, trained, folders)
+    if taken := taken | _replace_defaults(task, stored):
+        notice(f"from the checkpoint: {' '.join(map(_as_flag, taken, taken.values()))}")
+    if _name(task) == TAGGED and (shape := checkpoint.shapes.get("decoder.embed_tokens.weight")):
+        # NLLB's symbols are added only if they are exactly what the dictionary lacks. If the
+        # checkpoint does not say whether it has them, that is the only sign.
+        task.embedding_rows = shape[0]
+        task.add_data_source_prefix_tags |= name != TAGGED
+
+
+def _replace_defaults(task: Any, stored: dict[str, Any]) -> dict[str, Any]:
+    """Set the stored values for which `task` has its default, and return those."""
+    defaults, taken = Namespace(), {}
+    if stored:
+        _set_legacy_defaults(defaults, tasks.TASK_REGISTRY[_name(task)])
+    for key, value in stored.items():
+        default = getattr(defaults, key, None)
+        # argparse splits a default such as "main" into a list, and a switch states no default.
+        unset = (default, [default], False)
+        if value and value not in unset and getattr(task, key, None) in unset:
+            taken[key] = list(value) if OmegaConf.is_list(value) else value
+            setattr(task, key, taken[key])
+    return taken
+
+
+def _name(task: Any) -> Any:
+    """Return a task's name, as `setup_task` finds it."""
+    name = getattr(task, "task", None)
+    return name if isinstance(name, str) else getattr(task, "_name", None)
+
+
+def _as_task(name: str, cfg: Any) -> Namespace:
+    """Return the arguments that `--task NAME` would have given to a task with no dataclass."""
+    task = Namespace()
+    _set_legacy_defaults(task, tasks.TASK_REGISTRY[name])
+    if name == TAGGED:
+        task.langtoks_specs = _as_list(task.langtoks_specs)
+    for group in (cfg.common, cfg.dataset, cfg.generation, cfg.task):
+        for key, value in group.items():
+            is_text = isinstance(value, bool) and isinstance(getattr(task, key, None), str)
+            setattr(task, key, str(value) if is_text else value)  # as in --left-pad-source True
+    task.task = task._name = name
+    folder = utils.split_paths(task.data)[0]
+    if not (task.source_lang and task.target_lang) and os.path.isdir(folder):
+        task.source_lang, task.target_lang = data_utils.infer_language_pair(folder)
+    if not (task.source_lang and task.target_lang):
+        raise UsageError("the checkpoint is multilingual: name the languages with -s and -t")
+    return task
+
+
+def _stored_positions(task: Any, trained: Any) -> dict[str, int]:
+    positions, groups = {}, [getattr(trained, name, None) for name in ("model", "task")]
+    # Whoever truncates means the limit that the command has.
+    keys = ["max_source_positions"] * (not getattr(task, "truncate_source", False))
+    for key in (*keys, "max_target_positions"):
+        limit = next(filter(None, (getattr(group, key, None) for group in groups)), None)
+        if isinstance(limit, int) and limit > (getattr(task, key, None) or limit):
+            positions[key] = limit
+    return positions
+
+
+def _stored_dictionary(task: Any, trained: Any, folders: list[str]) -> dict[str, Any]:
+    if task.fixed_dictionary or task.source_dict or task.target_dict:
+        return {}
+    keys = ("fixed_dictionary", "source_dict", "target_dict")
+    files = {key: _find(getattr(trained, key, None), folders) for key in keys}
+    has_own = os.path.exists(os.path.join(folders[0], f"dict.{task.source_lang}.txt"))
+    if has_own and not getattr(trained, "fixed_dictionary", None):
+        return files | {"langtoks_specs": getattr(trained, "langtoks_specs", None)}
+    if has_own or any(files.values()):
+        return files
+    published = (_find(each, folders) for each in PUBLISHED_DICTIONARIES)
+    return {"fixed_dictionary": next(filter(None, published), None)}
+
+
+def _stored_languages(task: Any, trained: Any, folders: list[str]) -> dict[str, Any]:
+    """Return the list of languages, whose order numbers their tags."""
+    languages, file = _as_list(getattr(trained, "langs", None)), getattr(trained, "lang_dict", None)
+    if task.langs and languages and task.langs[: len(languages)] != languages:
+        warn("--langs differs from the checkpoint's list, so the tags may name other languages")
+    if task.langs or task.lang_dict:
+        return {}
+    if languages:
+        return {"langs": languages}
+    if file:
+        # M2M-100's command names only pairs, since its dictionary has the tags in order.
+        if (found := _find(file, folders)) or task.lang_pairs:
+            return {"lang_dict": found}
+        name = os.path.basename(file)
+        raise UsageError(
+            f"the checkpoint's languages were listed in {name}: pass it as --lang-dict"
+        )
+    pairs = _as_list(getattr(trained, "lang_pairs", None)) or []
+    if not task.lang_pairs or task.fixed_dictionary:
+        return {}
+    # fairseq would take them from the command's pairs, which may be fewer.
+    return {"langs": sorted({language for pair in pairs for language in pair.split("-")})}
+
+
+def _stored_tags(task: Any, trained: Any) -> dict[str, Any]:
+    """Return what `--langtoks` and `--extra-data` said in training, beyond the plain flags."""
+    stored: dict[str, Any] = {}
+    main = tuple((getattr(trained, "langtoks", None) or {}).get("main") or ())
+    source, target = (getattr(trained, key, None) for key in TAGS)
+    is_plain = main in ((), (source, "tgt" if target else None))
+    if not (is_plain or task.encoder_langtok or task.decoder_langtok):
+        stored["langtoks"] = {"main": main}
+    # Monolingual data adds symbols. This flag of NLLB's adds them without asking for that data.
+    kinds = {*(getattr(trained, "extra_data", None) or ())}
+    if kinds := {"mono_dae", "mono_lm"} if "mono_mixed_task" in kinds else kinds:
+        stored["finetune_dict_specs"] = dict.fromkeys(sorted(kinds), "")
+    return stored
+
+
+def _find(path: Any, folders: list[str]) -> str | None:
+    """Find a file that training used: by its name in one of `folders`, or where it was."""
+    if not path:
+        return None
+    places = [*(os.path.join(folder, os.path.basename(path)) for folder in folders), path]
+    return next(filter(os.path.isfile, places), None)
+
+
+def _as_list(value: Any) -> Any:
+    return value.split(",") if isinstance(value, str) else value and list(value)
+
+
+def _as_flag(key: str, value: Any) -> str:
+    text = ",".join(value) if isinstance(value, list) else str(value)
+    if key in ("langs", "lang_pairs") and len(text) > 60:
+        text = f"{text[:60].rpartition(',')[0]},... ({text.count(',') + 1:,} in all)"
+    return flag(key) if value is True else f"{flag(key)} {text}"

@@ -1,0 +1,1 @@
+"""Audio, acoustic models, CTC and Kaldi."""

@@ -1,0 +1,1 @@
+"""Reads audio files and folders."""

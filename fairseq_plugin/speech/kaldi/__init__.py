@@ -1,0 +1,1 @@
+"""Kaldi's data folders, matrices and tables."""

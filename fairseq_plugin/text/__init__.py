@@ -1,0 +1,1 @@
+"""Text on its way to tokens and back: subwords, sentences, languages and constraints."""
