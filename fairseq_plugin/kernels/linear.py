@@ -15,17 +15,6 @@ Activation = Callable[[Tensor], Tensor]
 Backend = Literal["best", "int16", "int8", "portable"]
 ROUNDING_BACKENDS = ("int16", "int8")
 
-# Below this many weights, oneDNN's cost per call eats its gain.
-SMALLEST_FOR_ONEDNN = 2**17
-# oneDNN picks a layout for a number of rows, and uses it for any other.
-TYPICAL_ROWS = 160
-# An activation's name in oneDNN, and its variant.
-FUSED: dict[Activation | None, tuple[str, str]] = {
-    None: ("none", ""),
-    functional.relu: ("relu", ""),
-    functional.gelu: ("gelu", "none"),
-}
-
 
 class Linear:
     """A linear layer with its activation. It keeps `weight` and `bias` unless it `is_packed`.
@@ -41,30 +30,25 @@ class Linear:
         backend: Backend = "best",
     ):
         self.native: native.Matrix | None = None
-        self.packed: Callable[[Tensor], Tensor] | None = None
-        fused = activation if activation in FUSED else None
         is_tuned = backend != "portable" and weight.is_cpu and weight.dtype == torch.float32
         if backend == "int8":
             _check_int8(is_tuned)
-        is_native = is_tuned and native.is_available()
-        if not is_native and bias is not None and len(bias) > len(weight):
-            weight = functional.pad(weight, (0, 0, 0, len(bias) - len(weight)))
-        if is_native:
+        self.activation = activation  # what is left to apply after the product
+        self.is_packed = is_tuned and native.is_available()
+        if self.is_packed:
+            fused = activation if activation in native.ACTIVATIONS else None
             precision = backend if backend in ROUNDING_BACKENDS else "fp32"
-            self.packed = self.native = native.Matrix(weight, bias, fused, precision)
-        elif is_tuned and weight.numel() >= SMALLEST_FOR_ONEDNN and _has_onednn():
-            self.packed = _onednn_product(weight, bias, fused)
+            self.native = native.Matrix(weight, bias, fused, precision)
+            self.activation = None if fused else activation
         else:
-            self.weight, self.bias, fused = weight, bias, None
-        self.is_packed = self.packed is not None
-        self.activation = None if fused else activation  # what is left to apply
+            if bias is not None and len(bias) > len(weight):
+                weight = functional.pad(weight, (0, 0, 0, len(bias) - len(weight)))
+            self.weight, self.bias = weight, bias
 
     def __call__(self, inputs: Tensor, out: Tensor | None = None) -> Tensor:
         """Map `[rows, in]` to `[rows, out]`, in the memory of `out` if the backend can use it."""
         if self.native is not None:
             outputs = self.native(inputs, out)
-        elif self.packed is not None:
-            outputs = self.packed(inputs)
         elif out is not None and self.bias is not None:
             outputs = torch.addmm(self.bias, inputs, self.weight.T, out=out)
         else:
@@ -80,21 +64,3 @@ def _check_int8(is_tuned: bool) -> None:
             "--quantize int8 needs the native CPU kernels: Linux, a processor with AVX2, "
             "and a C++ compiler when fairseq-plugin is installed"
         )
-
-
-def _has_onednn() -> bool:
-    return (
-        torch.backends.mkldnn.is_available()
-        # These operators are private, so a later torch may lack them.
-        and hasattr(torch.ops.mkldnn, "_reorder_linear_weight")
-        and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-    )
-
-
-def _onednn_product(
-    weight: Tensor, bias: Tensor | None, activation: Activation | None
-) -> Callable[[Tensor], Tensor]:
-    packed = torch.ops.mkldnn._reorder_linear_weight(weight, TYPICAL_ROWS)
-    name, variant = FUSED[activation]
-    operator = torch.ops.mkldnn._linear_pointwise.default
-    return lambda inputs: operator(inputs, packed, bias, name, [], variant)

@@ -163,15 +163,12 @@ def test_triton_is_used_only_if_it_passes_its_trial(precision, monkeypatch, capl
 
 
 @pytest.mark.parametrize("activation", [None, functional.relu, functional.gelu, torch.tanh])
-@pytest.mark.parametrize("has_operator", [True, False])
-def test_linear(activation, has_operator, monkeypatch):
+def test_linear(activation, monkeypatch):
     monkeypatch.setattr(linear.native, "is_available", lambda: False)
-    if not has_operator:
-        monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
     torch.manual_seed(0)
     weight, bias = torch.randn(512, 256) / 16, torch.randn(512)
     product = linear.Linear(weight, bias, activation)
-    assert product.is_packed == (has_operator and torch.backends.mkldnn.is_available())
+    assert not product.is_packed
     for rows in (1, 7, 300):
         inputs = torch.randn(rows, 256)
         expected = (activation or torch.clone)(functional.linear(inputs, weight, bias))
