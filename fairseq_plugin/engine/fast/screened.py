@@ -1,5 +1,6 @@
 """An output layer in int8 whose logits are exact where a plain search will read them."""
 
+import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,15 +16,33 @@ from fairseq_plugin.search.state import Beam
 # and those that are banned, and so that the normaliser is made mostly of exact logits.
 SPARE_TOKENS = 22
 
+# These may have any value. Every other field must have its default, so a new one is exact until it
+# is listed here.
+HARMLESS = {
+    *("vocabulary", "pad", "unk", "eos", "other_ends", "continuing_tokens", "factor_starts"),
+    *("beam_size", "wanted", "style", "stops_at_first", "ranking", "post_eos_penalty"),
+    *("min_length", "exact_length", "no_repeat_ngram_size", "bans_unk", "suppressed_tokens"),
+    *("diverse_groups", "diversity_rate", "phrases_are_ordered", "sums_probabilities"),
+    *("wants_attention", "wants_graph", "wants_lattice"),
+    *("slots", "positions", "source_width", "prefix_width", "has_prompts", "device"),
+}
+
 
 def reads_only_the_best(settings: SearchSettings, capacity: Capacity) -> bool:
     """Return whether a search takes nothing but a row's likeliest tokens, a prefix and EOS."""
-    is_mixed = len(settings.member_weights) > 1 or settings.lm_weight
-    is_guided = capacity.required_width or capacity.avoided_words or capacity.shortlist_width
-    is_edited = settings.processors or settings.rewards or settings.avoid_list
-    is_reshaped = settings.sampling or settings.temperature != 1 or settings.unk_penalty < 0
-    is_restricted = settings.allowed_outputs or settings.asks_for_allowed_tokens
-    return not (is_mixed or is_guided or is_edited or is_reshaped or is_restricted)
+    # These fields have no default, and are harmless only at some values.
+    is_plain = {
+        "member_weights": len(settings.member_weights) == 1,
+        "lm_weight": not settings.lm_weight,
+        "temperature": settings.temperature == 1,
+        "unk_penalty": settings.unk_penalty >= 0,
+    }
+    return all(
+        is_plain.get(field.name, getattr(record, field.name) == field.default)
+        for record in (settings, capacity)
+        for field in dataclasses.fields(record)
+        if field.name not in HARMLESS
+    )
 
 
 class ScreenedOutput:
