@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from fairseq.models import BaseFairseqModel, FairseqDecoder, FairseqIncrementalDecoder
 from fairseq.models.lstm import LSTMEncoder
+from fairseq.modules import BeamableMM
 from torch import Tensor
 
 from fairseq_plugin import kernels
-from fairseq_plugin.engine.packed_weights import PackedWeights
+from fairseq_plugin.engine.packed_weights import Swap, packed_weights, swapped
 from fairseq_plugin.engine.shortlist import Shortlist
 from fairseq_plugin.engine.support import SOFTMAX_MODELS
 from fairseq_plugin.errors import UsageError
@@ -57,7 +58,10 @@ class GenericDecoder:
         self.is_incremental = isinstance(getattr(model, "decoder", None), FairseqIncrementalDecoder)
         self.reorderers = _reorderers(decoder) if self.is_incremental else []
         self.gives_logits = _ends_in_plain_softmax(model)
-        self.packed_weights = PackedWeights(decoder)
+        self.swaps = [*packed_weights(decoder)]
+        # A convolutional model's attention holds the beam size that the model was loaded with.
+        beamable = (each for each in decoder.modules() if isinstance(each, BeamableMM))
+        self.swaps += [Swap(vars(each), "beam_size", capacity.beam_size) for each in beamable]
         is_cpu = capacity.device.type == "cpu"
         self.kernels = kernels.for_device(capacity.device, torch.float32) if is_cpu else in_pytorch
         self.logits: Tensor | None = None
@@ -71,8 +75,6 @@ class GenericDecoder:
             self.shortlist.admit(admission)
         self.state: dict[str, Any] = {}
         size, device = self.capacity.beam_size, self.capacity.device
-        if hasattr(self.model, "set_beam_size"):  # fairseq leaves BART's stale for a beam of 1
-            self.model.set_beam_size(size)
         output, tokens = admission.requests[0].encodings[self.member]
         rows = np.array([request.row for request in admission.requests])
         self.sentences = len(rows)
@@ -88,13 +90,16 @@ class GenericDecoder:
 
     def score(self, beam: Beam, trellis: Trellis, extent: Extent) -> Scores:
         sentences, rows = beam.tokens.shape
+        # A batch with another beam may have taken the model's last step.
+        if hasattr(self.model, "set_beam_size"):
+            self.model.set_beam_size(self.capacity.beam_size)
         if extent.last_step > 0:
             self._reorder(beam)
         # [B, 1 or K, T] -> [B * K, T]
         past = beam.indirection[:, :, : extent.last_step + 1]
         past = past.expand(-1, self.capacity.beam_size, -1).flatten(0, 1)
         factors = {"prev_output_factors": trellis.input_factors(past)} if self.has_factors else {}
-        with in_pytorch.without_cudnn_attention(), self.packed_weights.in_place():
+        with in_pytorch.without_cudnn_attention(), swapped(self.swaps):
             output = self._forward(trellis.tokens.rows[past], **factors)
             extra: Any = output[1] if len(output) > 1 else None
             last = output[0][:, -1:]

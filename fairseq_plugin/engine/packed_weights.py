@@ -5,7 +5,8 @@ hands that class every operation on the matrix, and no other, so the model's cod
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -89,41 +90,67 @@ def _lstm_cell(
 _REPLACEMENTS: dict[Any, Any] = {functional.linear: _linear, torch.lstm_cell: _lstm_cell}
 
 
-class PackedWeights:
-    """The replacements for one call's decoder. The caller must hold the model's lock."""
+class Swap(NamedTuple):
+    """An entry of a module's attributes or parameters, and the value that a step gives it."""
 
-    def __init__(self, decoder: nn.Module):
-        self.swaps: list[tuple[dict[str, Any], str, Tensor]] = []
-        self.can_pack = not torch.is_autocast_enabled("cpu")
-        module: Any
-        for module in decoder.modules():
-            # An embedding with a `max_norm` edits its weights as it runs.
-            if isinstance(module, torch.jit.ScriptModule) or vars(module).get("max_norm"):
-                continue
-            for name, parameter in module._parameters.items():
-                if parameter is not None and self._is_worth_packing(parameter):
-                    alias = PackedWeight.of(parameter, parameter)
-                    self.swaps.append((module._parameters, name, alias))
-            # fairseq would transpose and copy a convolution's weights again at every step.
-            if type(module) is LinearizedConvolution and "weight" in module._parameters:
-                matrix = module._get_linearized_weight().detach()
-                if self._is_worth_packing(matrix):
-                    matrix = PackedWeight.of(matrix, module.weight)
-                self.swaps.append((vars(module), "_linearized_weight", matrix))
+    table: dict[str, Any]
+    name: str
+    value: Any
 
-    def _is_worth_packing(self, weight: Tensor) -> bool:
-        is_plain = type(weight) in (Tensor, nn.Parameter) and weight.layout == torch.strided
-        is_large = weight.dim() == 2 and weight.numel() >= SMALLEST_PACKED
-        is_cpu_fp32 = weight.is_cpu and weight.dtype == torch.float32
-        return self.can_pack and is_plain and is_large and is_cpu_fp32 and native.is_available()
 
-    @contextlib.contextmanager
-    def in_place(self) -> Iterator[None]:
-        originals = [table[name] for table, name, _ in self.swaps]
-        try:
-            for table, name, replacement in self.swaps:
-                table[name] = replacement
-            yield
-        finally:
-            for (table, name, _), original in zip(self.swaps, originals, strict=True):
-                table[name] = original
+# By their identity, the lists that undo the swaps of the steps that are being taken.
+_undoings: dict[int, list[Swap]] = {}
+
+
+@contextlib.contextmanager
+def swapped(swaps: Sequence[Swap]) -> Iterator[None]:
+    """Change a model for the length of a step. The caller must hold the model's lock."""
+    undoing = [Swap(table, name, table[name]) for table, name, _ in swaps]
+    try:
+        _undoings[id(undoing)] = undoing
+        _assign(swaps)
+        yield
+    finally:
+        _assign(undoing)
+        _undoings.pop(id(undoing), None)
+
+
+def _assign(swaps: Sequence[Swap]) -> None:
+    for table, name, value in swaps:
+        table[name] = value
+
+
+def _undo_in_child() -> None:
+    """A forked child lacks the threads that would have ended their steps."""
+    while _undoings:
+        _assign(_undoings.popitem()[1])
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_undo_in_child)
+
+
+def packed_weights(decoder: nn.Module) -> Iterator[Swap]:
+    """Yield the replacements for a decoder's large matrices."""
+    module: Any
+    for module in decoder.modules():
+        # An embedding with a `max_norm` edits its weights as it runs.
+        if isinstance(module, torch.jit.ScriptModule) or vars(module).get("max_norm"):
+            continue
+        for name, parameter in module._parameters.items():
+            if parameter is not None and _is_worth_packing(parameter):
+                yield Swap(module._parameters, name, PackedWeight.of(parameter, parameter))
+        # fairseq would transpose and copy a convolution's weights again at every step.
+        if type(module) is LinearizedConvolution and "weight" in module._parameters:
+            matrix = module._get_linearized_weight().detach()
+            if _is_worth_packing(matrix):
+                matrix = PackedWeight.of(matrix, module.weight)
+            yield Swap(vars(module), "_linearized_weight", matrix)
+
+
+def _is_worth_packing(weight: Tensor) -> bool:
+    is_plain = type(weight) in (Tensor, nn.Parameter) and weight.layout == torch.strided
+    is_large = weight.dim() == 2 and weight.numel() >= SMALLEST_PACKED
+    is_cpu_fp32 = weight.is_cpu and weight.dtype == torch.float32
+    is_exact = not torch.is_autocast_enabled("cpu")
+    return is_plain and is_large and is_cpu_fp32 and is_exact and native.is_available()
