@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from fairseq_plugin.engine.memory import is_out_of_memory
+from fairseq_plugin.kernels import PAGES_AHEAD
 from fairseq_plugin.search.state import Beam, Extent
 from fairseq_plugin.search.step import Search
 
@@ -22,6 +23,8 @@ class Runner:
     """The eager runner. It steps exactly the live sentences, and sees at once which have ended."""
 
     lag = 0  # by how many steps the host may learn late that a sentence has ended
+    steps_at_once = 1  # the most that one call of `run` takes
+    pages_ahead = 1  # how many a sentence is given at a time: from `steps_at_once` to PAGES_AHEAD
 
     def __init__(self, search: Search):
         self.search = search
@@ -30,8 +33,10 @@ class Runner:
         """Return how many sentences a step computes, for this many live ones."""
         return live
 
-    def run(self, beam: Beam, extent: Extent) -> None:
+    def run(self, beam: Beam, extent: Extent) -> int:
+        """Take at least one step, and return how many."""
         self.search.step(beam, extent)
+        return 1
 
 
 class GraphRunner(Runner):
@@ -41,6 +46,7 @@ class GraphRunner(Runner):
     """
 
     lag = 1
+    pages_ahead = PAGES_AHEAD
 
     def __init__(self, search: Search):
         super().__init__(search)
@@ -57,13 +63,13 @@ class GraphRunner(Runner):
     def batch_size(self, live: int) -> int:
         return min(bucket_size(live), self.search.capacity.slots)
 
-    def run(self, beam: Beam, extent: Extent) -> None:
+    def run(self, beam: Beam, extent: Extent) -> int:
         if self.layout != self.search.cache.layout:
             self._start_again()  # the graphs hold the cache's old addresses
         size = len(beam.slots)
         if size in self.graphs:
             self.graphs[size].replay()
-            return
+            return 1
         # A real step is the warm-up that a capture needs. It must be on the capturing thread, as
         # each thread sets up cuBLAS for itself.
         self.search.step(beam, self.extent)
@@ -71,6 +77,7 @@ class GraphRunner(Runner):
         if size in self.used and self.can_capture:
             self._capture(beam)
         self.used.add(size)
+        return 1
 
     def _capture(self, beam: Beam) -> None:
         graph = torch.cuda.CUDAGraph()

@@ -1,7 +1,8 @@
 """The sentences that are being decoded: which slot, place and pages each one has.
 
-The beam holds the live sentences in its first places. `order` is the host's copy of which slot is
-at each place. A finished sentence keeps its slot and its pages until it is collected.
+A step computes the first places of the beam, which hold all the live sentences. `order` is the
+host's copy of which slot is at each place. A finished sentence keeps its slot and its pages until
+it is collected.
 """
 
 from collections import deque
@@ -11,7 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from fairseq_plugin.engine.runners import Runner
-from fairseq_plugin.kernels.transfers import Download, upload
+from fairseq_plugin.kernels import PAGES_AHEAD, Rows
+from fairseq_plugin.kernels.transfers import Download
 from fairseq_plugin.search.capacity import Admission
 from fairseq_plugin.search.prompts import Prompt, PromptReader
 from fairseq_plugin.search.request import Request
@@ -48,13 +50,13 @@ class RunningBatch:
         self._polls: deque[_Poll] = deque()
         self._collections: deque[_Collection] = deque()
         self._order = np.arange(capacity.slots)
-        self._occupied = 0  # no live sentence lies past this many places
         # The rest are by slot.
         self._is_live = np.zeros(capacity.slots, dtype=bool)
         self._admissions, self._steps, self._limits, self._prefix_lengths, self._source_widths = (
             np.zeros((5, capacity.slots), dtype=np.int64)
         )
         self._pages = np.zeros((capacity.slots, capacity.positions), dtype=np.int64)
+        self._page_counts = np.zeros_like(self._steps)
         self._source_rows: dict[int, np.ndarray] = {}
 
     def can_step_without_waiting(self) -> bool:
@@ -63,36 +65,34 @@ class RunningBatch:
     def admit(self, requests: Sequence[Request]) -> None:
         """Start these beside the live sentences. There must be room for them."""
         self.collect()
-        self._compact()
-        first, cache, device = len(self.live), self.search.cache, self.capacity.device
-        places = slice(first, first + len(requests))
+        first, cache = len(self.live), self.search.cache
+        if not self.runner.lag:  # the new sentences may take a step of their own
+            self._compact(first)
+        places = np.flatnonzero(~self._is_live[self._order])[: len(requests)]
         slots = self._order[places]
         lengths = [request.source_length for request in requests]
         source_rows = np.split(cache.source.take(sum(lengths)), np.cumsum(lengths[:-1], dtype=int))
-        self._pages[slots, 0] = pages = cache.target.take(len(requests))
-        self._steps[slots], self._is_live[slots] = 0, True
+        self._page_counts[slots], self._is_live[slots] = 0, True
+        self._steps[slots] = [*map(self.prompts.length, requests)] if self.prompts else 0
         self._admissions[slots] += 1
         self._limits[slots] = [request.limit for request in requests]
         self._prefix_lengths[slots] = [len(request.prefix) for request in requests]
         self._source_widths[slots] = [request.source_width for request in requests]
         self._source_rows.update(zip(slots.tolist(), source_rows, strict=True))
         self.live.update(zip(slots.tolist(), requests, strict=True))
-        self._occupied = places.stop
 
-        beam = self.search.beam.select(places)
-        admission = Admission(requests, beam.slots, source_rows, self.live)
-        self.search.admit(admission, beam, upload(pages, device))
-        if self.prompts:
+        admission = Admission(requests, slots, source_rows, self.live, [self._give_pages(places)])
+        self.search.admit(admission, places, self._pages[slots, 0])
+        saved_rows = len(requests) * (self.capacity.beam_size - 1)
+        if self.prompts and self._steps[slots].any():
             self._read_prompts(self.prompts, places)
-        saved_rows = len(requests) * (self.capacity.beam_size - 1) * (not self._steps[slots].any())
-        if first and not self.runner.lag and saved_rows >= ROWS_WORTH_A_STEP:
-            self._launch(places)
+        elif first and not self.runner.lag and saved_rows >= ROWS_WORTH_A_STEP:
+            self._launch(slice(first, first + len(requests)))
 
     def step(self) -> None:
-        """Launch a step of every live sentence."""
+        """Launch a step of every live sentence, or several if the runner can."""
         size = self.runner.batch_size(len(self.live))
-        if self._occupied > size:
-            self._compact()
+        self._compact(size)
         self._launch(slice(0, size))
 
     def poll(self) -> list[Request]:
@@ -117,20 +117,18 @@ class RunningBatch:
             self.search.beam.select(slice(place, place + 1)).clear()
             self._is_live[slot] = False
             del self.live[slot]
-            cache.target.give_back(self._pages[slot, : self._steps[slot] + 1])
+            cache.target.give_back(self._pages[slot, : self._page_counts[slot]])
             cache.source.give_back(self._source_rows.pop(slot))
 
     def collect(self) -> None:
         """Start to copy out the finished sentences, and free their slots and pages."""
         if not self.finished:
             return
-        cache, device, slots = self.search.cache, self.capacity.device, np.array([*self.finished])
+        cache, slots = self.search.cache, np.array([*self.finished])
         counts = self._steps[slots] + 1
-        table = self._pages[slots, : counts.max()]
-        pages = table[np.arange(table.shape[1]) < counts[:, None]]
-        download = self.search.download(upload(slots, device), upload(pages, device))
+        download = self.search.download(slots, self._first_pages(slots, counts))
         self._collections.append(_Collection(download, [*self.finished.values()], counts))
-        cache.target.give_back(pages)
+        cache.target.give_back(self._first_pages(slots, self._page_counts[slots]))
         cache.source.give_back(np.concatenate([*map(self._source_rows.pop, self.finished)]))
         self.finished.clear()
 
@@ -140,45 +138,61 @@ class RunningBatch:
             collection = self._collections.popleft()
             yield from zip(collection.requests, self.search.outcomes(*collection), strict=True)
 
-    def _read_prompts(self, reader: PromptReader, places: slice) -> None:
-        search, slots = self.search, self._order[places]
-        lengths = self._steps[slots] = [reader.length(self.live[slot]) for slot in slots]
-        pages = np.split(search.cache.target.take(sum(lengths)), np.cumsum(lengths[:-1], dtype=int))
-        prompts = []
-        for place, (slot, own) in enumerate(zip(slots, pages, strict=True), places.start):
-            if len(own):
-                self._pages[slot, 1 : len(own) + 1] = own
-                all_pages = self._pages[slot, : len(own) + 1]
-                prompts.append(Prompt(self.live[slot], place, all_pages, self._source_rows[slot]))
-        if prompts:
-            reader.read(prompts, search.beam, search.trellis, search.nan_checks)
+    def _first_pages(self, slots: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        table = self._pages[slots, : counts.max()]
+        return table[np.arange(table.shape[1]) < counts[:, None]]
+
+    def _pages_needed(self, slots: np.ndarray, steps: int) -> np.ndarray:
+        """Return how many pages the sentences must have, to take this many more steps."""
+        return np.minimum(self._steps[slots] + steps, self._limits[slots] + 1) + 1
+
+    def _give_pages(self, places: np.ndarray) -> tuple[Rows, np.ndarray]:
+        """Give the sentences at these places pages for some steps. Return the write to be made."""
+        slots = self._order[places]
+        held, wanted = self._page_counts[slots], self._pages_needed(slots, self.runner.pages_ahead)
+        owners, offsets = (np.arange((wanted - held).max()) < (wanted - held)[:, None]).nonzero()
+        pages = self.search.cache.target.take(len(owners))
+        self._pages[slots[owners], held[owners] + offsets] = pages
+        self._page_counts[slots] = wanted
+        following = self._steps[slots, None] + 1
+        positions = following + (np.arange(PAGES_AHEAD) - following) % PAGES_AHEAD
+        ring = self._pages[slots[:, None], np.minimum(positions, wanted[:, None] - 1)]
+        return Rows(self.search.beam.next_pages, places), ring
+
+    def _read_prompts(self, reader: PromptReader, places: np.ndarray) -> None:
+        prompts = [
+            Prompt(self.live[slot], place, self._pages[slot, : length + 1], self._source_rows[slot])
+            for place, slot in zip(places.tolist(), self._order[places].tolist(), strict=True)
+            if (length := self._steps[slot])
+        ]
+        reader.read(prompts, self.search.beam, self.search.trellis)
 
     def _launch(self, places: slice) -> None:
-        slots = self._order[places]
+        slots = self._order[places].copy()
         is_live = self._is_live[slots]
         live = slots[is_live]
-        steps = self._steps[live]
+        steps, limits = self._steps[live], self._limits[live]
         extent = Extent(
             first_step=int(steps.min()),
             last_step=int(steps.max()),
             source_width=int(self._source_widths[live].max()),
-            steps_left=int((self._limits[live] - steps).min()),
+            steps_left=int((limits - steps).min()),
             in_prefix=bool((steps < self._prefix_lengths[live]).any()),
         )
-        pages = np.zeros_like(slots)
-        pages[is_live] = self._pages[live, steps + 1] = self.search.cache.target.take(len(live))
-        self._steps[live] = steps + 1
-
+        if (self._page_counts[live] < self._pages_needed(live, self.runner.steps_at_once)).any():
+            write = self._give_pages(places.start + np.flatnonzero(is_live))
+            self.search.kernels.write_rows([write])
         beam = self.search.beam.select(places)
-        beam.next_pages.copy_(upload(pages, self.capacity.device))
-        self.runner.run(beam, extent)
-        self._polls.append(_Poll(Download([beam.done.clone()]), slots, self._admissions[slots]))
+        # The host may hear late that a sentence has ended, but knows that none passes its limit.
+        self._steps[live] = np.minimum(steps + self.runner.run(beam, extent), limits + 1)
+        done = beam.done if beam.done.is_cuda else beam.done.clone()
+        self._polls.append(_Poll(Download([done]), slots, self._admissions[slots]))
 
-    def _compact(self) -> None:
-        """Move the live sentences to the first places, in their order."""
-        count = self._occupied
-        self._occupied = len(self.live)
-        if 0 < len(self.live) < count:
-            order = np.argsort(~self._is_live[self._order[:count]], kind="stable")
-            self.search.beam.select(slice(count)).permute(upload(order, self.capacity.device))
-            self._order = np.concatenate([self._order[order], self._order[count:]])
+    def _compact(self, size: int) -> None:
+        """Move the live sentences that lie past the first `size` places to free ones among them."""
+        is_live = self._is_live[self._order]
+        outside = size + np.flatnonzero(is_live[size:])
+        if len(outside):
+            free = np.flatnonzero(~is_live)[: len(outside)]
+            self.search.kernels.swap_rows(self.search.beam, free, outside)
+            self._order[free], self._order[outside] = self._order[outside], self._order[free]

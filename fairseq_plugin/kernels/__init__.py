@@ -3,15 +3,21 @@
 import contextlib
 import functools
 import logging
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from fairseq_plugin.kernels.transfers import Download
 
 logger = logging.getLogger(__name__)
 
 # Logits come in whole blocks, filled up with -inf, so that top-k can look at block maxima first.
 BLOCK = 128
+# A sentence can hold pages for this many steps to come, which then need nothing from the host.
+PAGES_AHEAD = 8
 
 
 class Norm(NamedTuple):
@@ -45,7 +51,7 @@ class BeamState(NamedTuple):
     slots: Tensor  # [B] each sentence's row in the tables that do not move
     steps: Tensor  # [B] tokens produced so far
     done: Tensor  # [B]
-    next_pages: Tensor  # [B] the page for the next token, which the host sets before each step
+    next_pages: Tensor  # [B, PAGES_AHEAD] with the page for position t in column t % PAGES_AHEAD
     tokens: Tensor  # [B, K] the latest
     scores: Tensor  # [B, K] summed log-probabilities; -inf for an empty row
     parents: Tensor  # [B, K] the row that each one extends
@@ -53,7 +59,40 @@ class BeamState(NamedTuple):
     indirection: Tensor  # [B, K, T] the cache slot of each position so far
 
 
+class Rules(NamedTuple):
+    """What every search bans and forces. The tensors are indexed by slot."""
+
+    pad: int
+    unk: int
+    eos: int
+    unk_penalty: float
+    min_length: int
+    limits: Tensor  # [slots] the step at which EOS is forced
+    prefixes: Tensor  # [slots, P + 1] where pad is a free step, and the last column is always pad
+    saw_nan: Tensor  # [slots] above 0 once the model has given a live hypothesis NaN
+
+
+class Endings(NamedTuple):
+    """Each slot's finished hypotheses, in order of finishing from column 1. Column 0 is scratch."""
+
+    counts: Tensor  # [slots]
+    places: Tensor  # [slots, 1 + 2K] `step * K + row` of the token before EOS
+    totals: Tensor  # [slots, 1 + 2K]
+
+
+class Rows(NamedTuple):
+    """Some rows of a table on the device, chosen by the host."""
+
+    table: Tensor
+    indices: np.ndarray
+
+
 class Kernels(Protocol):
+    def embed(
+        self, table: Tensor, tokens: Tensor, scale: float, positions: Tensor, steps: Tensor
+    ) -> Tensor:
+        """Return `table[tokens[b, k]] * scale + positions[steps[b]]`, as `[B * K, D]`."""
+
     def plan_attention(
         self, rows: Tensor, lengths: Tensor, heads: int, memory: Tensor, bias: Tensor | None = None
     ) -> Any:
@@ -78,6 +117,15 @@ class Kernels(Protocol):
         shifted in place.
         """
 
+    def apply_rules(
+        self, logits: Tensor, normaliser: Tensor, beam: BeamState, rules: Rules, may_force: bool
+    ) -> Forced | None:
+        """Ban pad and an early EOS in `[B, K, V]` logits, penalise unk, and note any NaN.
+
+        Return the rows that a prefix or the length limit forces, unless the host knows that there
+        are none. A forced token pays its penalty, and the limit overrides the prefix.
+        """
+
     def top_k(
         self,
         logits: Tensor,
@@ -92,6 +140,15 @@ class Kernels(Protocol):
         its `[B, K, V / BLOCK]` ceiling, which saves reading most blocks.
         """
 
+    def keep_first_finished(
+        self, candidates: Candidates, beam: BeamState, endings: Endings, eos: int
+    ) -> tuple[Candidates, Tensor]:
+        """Note the ends among the first K candidates, and return the first K that go on.
+
+        With them comes `[B]`, whether a sentence has K endings or no survivor. An empty row of the
+        survivors has EOS, since it is still fed to the models.
+        """
+
     def advance_beam(
         self, beam: BeamState, survivors: Candidates, done: Tensor, trellis: Candidates, width: int
     ) -> None:
@@ -101,6 +158,18 @@ class Kernels(Protocol):
         sentence that is `done` is emptied and moved to page 0, where later steps do no harm. No
         sentence has more than `width` positions so far.
         """
+
+    def write_rows(self, writes: Sequence[tuple[Rows, np.ndarray]]) -> None:
+        """Copy arrays from the host to rows that do not overlap.
+
+        An array has each row whole, or one number for each row, or one number for all.
+        """
+
+    def swap_rows(self, tables: Sequence[Tensor], first: np.ndarray, second: np.ndarray) -> None:
+        """Exchange pairs of rows in each table. No row is named twice."""
+
+    def read_rows(self, reads: Sequence[Rows]) -> Download:
+        """Start to copy rows to the host, after which they may be overwritten."""
 
 
 @functools.cache

@@ -7,6 +7,9 @@ from fairseq_plugin.kernels import Candidates, Forced, in_pytorch, native
 
 plan_attention, attend, add_norm = in_pytorch.plan_attention, in_pytorch.attend, in_pytorch.add_norm
 advance_beam = in_pytorch.advance_beam
+embed, apply_rules = in_pytorch.embed, in_pytorch.apply_rules
+keep_first_finished = in_pytorch.keep_first_finished
+write_rows, swap_rows, read_rows = in_pytorch.write_rows, in_pytorch.swap_rows, in_pytorch.read_rows
 
 
 def normalise(logits: Tensor) -> tuple[Tensor, Tensor | None]:

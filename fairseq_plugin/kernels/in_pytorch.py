@@ -2,14 +2,16 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fairseq_plugin.kernels import BLOCK, BeamState, Candidates, Forced, Norm
+from fairseq_plugin.kernels import BLOCK, BeamState, Candidates, Endings, Forced, Norm, Rows, Rules
+from fairseq_plugin.kernels.transfers import Download, upload
 
 # torch says once that its sparse layout is in beta. Spend that here, not in the user's log.
 with warnings.catch_warnings():
@@ -37,6 +39,12 @@ def _is_tuned(tensor: Tensor) -> bool:
 
 def _hidden(rows: Tensor, lengths: Tensor) -> Tensor:
     return torch.arange(rows.size(-1), device=rows.device) >= lengths.view(-1, 1, 1, 1)
+
+
+def embed(table: Tensor, tokens: Tensor, scale: float, positions: Tensor, steps: Tensor) -> Tensor:
+    hidden = table.index_select(0, tokens.reshape(-1)).mul_(scale)
+    hidden.view(*tokens.shape, -1).add_(positions.index_select(0, steps).unsqueeze(1))
+    return hidden
 
 
 def plan_attention(
@@ -154,6 +162,25 @@ def normalise(logits: Tensor) -> tuple[Tensor, Tensor | None]:
     return logits[:, 0].clamp(0, 0), None
 
 
+def apply_rules(
+    logits: Tensor, normaliser: Tensor, beam: BeamState, rules: Rules, may_force: bool
+) -> Forced | None:
+    has_nan = (normaliser.isnan() & (beam.scores > -torch.inf)).any(1)
+    # A prompt's positions share a slot, so this adds and does not assign.
+    rules.saw_nan.index_add_(0, beam.slots, has_nan.long())
+    logits[:, :, rules.pad].fill_(-torch.inf)
+    if rules.unk_penalty:
+        logits[:, :, rules.unk].sub_(rules.unk_penalty)
+    forced = None
+    if may_force:
+        tokens = rules.prefixes[beam.slots, beam.steps.clamp(max=rules.prefixes.size(1) - 1)]
+        tokens.masked_fill_(beam.steps >= rules.limits[beam.slots], rules.eos)
+        tokens = tokens.unsqueeze(1).expand_as(normaliser)
+        forced = Forced(tokens != rules.pad, tokens, logits.gather(2, tokens.unsqueeze(2))[:, :, 0])
+    logits[:, :, rules.eos].masked_fill_((beam.steps < rules.min_length).unsqueeze(1), -torch.inf)
+    return forced
+
+
 def top_k(
     logits: Tensor,
     offsets: Tensor,
@@ -195,25 +222,69 @@ def _best_entries(logits: Tensor, offsets: Tensor, count: int) -> tuple[Tensor, 
     return best, (places % BLOCK).add_(best_blocks.gather(1, places // BLOCK), alpha=BLOCK)
 
 
+def keep_first_finished(
+    candidates: Candidates, beam: BeamState, endings: Endings, eos: int
+) -> tuple[Candidates, Tensor]:
+    size, is_eos = beam.tokens.size(1), candidates.tokens == eos
+    counts = note_endings(candidates, is_eos[:, :size], beam, endings)
+    going_on = candidates._replace(scores=candidates.scores.masked_fill(is_eos, -torch.inf))
+    survivors = going_on.chosen(is_eos.view(torch.uint8).argsort(dim=1, stable=True)[:, :size])
+    is_empty = survivors.scores.isneginf()
+    survivors.tokens.masked_fill_(is_empty, eos)
+    return survivors, is_empty.all(1) | (counts >= size)
+
+
+def note_endings(
+    candidates: Candidates, is_ending: Tensor, beam: BeamState, endings: Endings
+) -> Tensor:
+    """Record those of the first K candidates that end. Return each sentence's count so far."""
+    size, slots = is_ending.size(1), beam.slots.unsqueeze(1)
+    totals, parents = candidates.scores[:, :size], candidates.parents[:, :size]
+    finishing = is_ending & (totals > -torch.inf)
+    counts = finishing.cumsum(1).add_(endings.counts[slots])
+    columns = (slots, counts * finishing)
+    endings.places[columns] = torch.add(parents, beam.steps.unsqueeze(1), alpha=size)
+    endings.totals[columns] = totals
+    endings.counts.index_copy_(0, beam.slots, counts[:, -1])
+    return counts[:, -1]
+
+
 def advance_beam(
     beam: BeamState, survivors: Candidates, done: Tensor, trellis: Candidates, width: int
 ) -> None:
-    size = beam.tokens.size(1)
+    size, next_position = beam.tokens.size(1), (beam.steps + 1).unsqueeze(1)
     rows = torch.arange(size, device=done.device)
-    next_slots = torch.add(rows, beam.next_pages.unsqueeze(1), alpha=size)
+    pages = beam.next_pages.gather(1, next_position % beam.next_pages.size(1))
+    next_slots = torch.add(rows, pages.masked_fill_(beam.done.unsqueeze(1), 0), alpha=size)
     entries = survivors._replace(parents=beam.cache_slots.gather(1, survivors.parents))
     for table, values in zip(trellis, entries, strict=True):
         table.index_copy_(0, next_slots.view(-1), values.reshape(-1))
     past = beam.indirection[:, :, :width]
     past.copy_(past.gather(1, survivors.parents.unsqueeze(2).expand_as(past)))
-    next_position = (beam.steps + 1).view(-1, 1, 1).expand(-1, size, 1)
-    beam.indirection.scatter_(2, next_position, next_slots.unsqueeze(2))
+    beam.indirection.scatter_(2, next_position.expand(-1, size)[..., None], next_slots[..., None])
     beam.steps.add_(~beam.done)
     is_done = beam.done.logical_or_(done).unsqueeze(1)
     torch.where(is_done, rows, next_slots, out=beam.cache_slots)
     beam.tokens.copy_(survivors.tokens)
     beam.scores.copy_(survivors.scores).masked_fill_(is_done, -torch.inf)
     beam.parents.copy_(survivors.parents)
+
+
+def write_rows(writes: Sequence[tuple[Rows, np.ndarray]]) -> None:
+    for (table, indices), values in writes:
+        rows, shape = upload(indices, table.device), (len(indices), *table.shape[1:])
+        new = upload(values.reshape(*values.shape, *[1] * (table.dim() - values.ndim)), rows.device)
+        table.index_copy_(0, rows, new.to(table.dtype).expand(shape))
+
+
+def swap_rows(tables: Sequence[Tensor], first: np.ndarray, second: np.ndarray) -> None:
+    targets, sources = upload(np.block([[first, second], [second, first]]), tables[0].device)
+    for table in tables:
+        table.index_copy_(0, targets, table.index_select(0, sources))
+
+
+def read_rows(reads: Sequence[Rows]) -> Download:
+    return Download([table.index_select(0, upload(rows, table.device)) for table, rows in reads])
 
 
 def without_nan(sums: Tensor) -> Tensor:

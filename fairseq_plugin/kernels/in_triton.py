@@ -15,6 +15,10 @@ CACHE_SLOTS_PER_PASS = 1024
 # Our top-k finds one entry after another, so for more than this many a sort is quicker.
 MOST_FUSED_CANDIDATES = 64
 
+embed, apply_rules = in_pytorch.embed, in_pytorch.apply_rules
+keep_first_finished = in_pytorch.keep_first_finished
+write_rows, swap_rows, read_rows = in_pytorch.write_rows, in_pytorch.swap_rows, in_pytorch.read_rows
+
 
 class Plan(NamedTuple):
     rows: Tensor
@@ -292,6 +296,7 @@ def advance_beam(
         *(each.contiguous() for each in (*survivors, done)),
         *trellis,
         positions,
+        AHEAD=beam.next_pages.size(1),
         SIZE=size,
         PADDED=padded,
         PASS=max(1, CACHE_SLOTS_PER_PASS // padded),
@@ -316,6 +321,7 @@ def advance_kernel(
     trellis_tokens: tl.tensor,
     trellis_parents: tl.tensor,
     positions: tl.tensor,
+    AHEAD: tl.constexpr,
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
     PASS: tl.constexpr,
@@ -329,7 +335,8 @@ def advance_kernel(
     inside, rows = members < SIZE, sentence * SIZE + members
     step, was_done = tl.load(steps + sentence), tl.load(done + sentence) != 0
     is_done = was_done | (tl.load(new_done + sentence) != 0)
-    next_slots = tl.load(next_pages + sentence) * SIZE + members
+    page = tl.load(next_pages + sentence * AHEAD + (step + 1) % AHEAD)
+    next_slots = tl.where(was_done, 0, page) * SIZE + members
     score, token = tl.load(new_scores + rows, inside, 0.0), tl.load(new_tokens + rows, inside, 0)
     parent = tl.load(new_parents + rows, inside, 0)
     parent_rows = sentence * SIZE + parent

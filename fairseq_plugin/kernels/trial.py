@@ -25,7 +25,7 @@ def run(kernels: Kernels, device: torch.device, dtype: torch.dtype) -> list[Tens
     best = kernels.top_k(logits.unsqueeze(0), offsets, 4, ceilings, forced)
 
     beam = BeamState(
-        *(numbers(1), numbers(1) + 1, numbers(1) > 0, numbers(1) + 3),
+        *(numbers(1), numbers(1) + 1, numbers(1) > 0, numbers(1, 2) + 3),
         *(numbers(1, 2), numbers(1, 2).float(), numbers(1, 2), numbers(1, 2), numbers(1, 2, 4)),
     )
     trellis = Candidates(numbers(8).float(), numbers(8), numbers(8))

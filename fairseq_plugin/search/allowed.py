@@ -30,8 +30,8 @@ class FollowTrie(LogitsProcessor):
         self.longest_prefix = 0
 
     def admit(self, admission: Admission) -> None:
-        requests, device = admission.requests, self.keys.device
-        self.nodes.start(admission.slots, upload([[each.trie_node] for each in requests], device))
+        requests = admission.requests
+        self.nodes.start(admission, [[each.trie_node] for each in requests])
         admission.put(self.limits, [each.limit for each in requests])
         admission.put(self.prefix_lengths, [len(each.prefix) for each in requests])
         self.longest_prefix = max(len(each.prefix) for each in admission.running.values())

@@ -51,7 +51,7 @@ class AvoidPhrases(LogitsProcessor):
         self.table = upload(empty, capacity.device)  # [7, lists, width]
         self.offsets = [torch.arange(count, device=capacity.device) for count in bans]
         self.states = Inherited(capacity, 1 + len(bans), torch.long)
-        self.first_state = upload([UNLISTED, ROOT, *[UNLISTED] * (len(bans) - 1)], capacity.device)
+        self.first_state = [UNLISTED, ROOT, *[UNLISTED] * (len(bans) - 1)]
         self.exempt: Tensor | None = None  # [slots, phrases + 1]
 
     def _region(self, index: PhraseIndex | None, number: int) -> np.ndarray:
@@ -67,7 +67,7 @@ class AvoidPhrases(LogitsProcessor):
         return 0
 
     def admit(self, admission: Admission) -> None:
-        self.states.start(admission.slots, self.first_state.expand(len(admission.requests), -1))
+        self.states.start(admission, self.first_state)
 
     def apply(self, scores: Scores, beam: Beam, trellis: Trellis, extent: Extent) -> None:
         table, first_keys = self.table.flatten(1), self._first_keys(beam)
@@ -134,7 +134,7 @@ class AvoidOwn(AvoidPhrases):
 
     def admit(self, admission: Admission) -> None:
         super().admit(admission)
-        regions = np.stack([self._region(each.avoided, 0) for each in admission.requests], 1)
-        uploaded = upload(regions, self.table.device)
-        uploaded[KEYS] += admission.slots.unsqueeze(1) * self.key_range
-        self.table.index_copy_(1, admission.slots, uploaded)
+        pairs = zip(admission.requests, admission.slots.tolist(), strict=True)
+        regions = np.stack([self._region(each.avoided, slot) for each, slot in pairs], 1)
+        for table, rows in zip(self.table, regions, strict=True):
+            admission.put(table, rows)

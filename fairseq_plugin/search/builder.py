@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fairseq_plugin.kernels import Kernels
+from fairseq_plugin.kernels import Kernels, Rules
 from fairseq_plugin.kernels.transfers import upload
 from fairseq_plugin.search import processors
 from fairseq_plugin.search.allowed import AskForAllowedTokens, FollowTrie
@@ -41,7 +41,8 @@ def build_search(
 ) -> Search:
     """Assemble a search. `observers` see the scores before any processor has edited them."""
     continues = _by_token(settings, [(t, 1) for t in settings.continuing_tokens], capacity).bool()
-    chosen = [*observers, *_processors(settings, capacity, continues)]
+    rules = _rules(settings, capacity)
+    chosen = [*observers, *_processors(settings, capacity, kernels, rules, continues)]
     selector: Selector
     selector = plain = _selector(settings, capacity, kernels)
     if capacity.required_width:
@@ -49,8 +50,9 @@ def build_search(
         ordered, sampled = settings.phrases_are_ordered, bool(settings.sampling)
         chosen.append(phrases := RequirePhrases(capacity, continues, ends, ordered, slack, sampled))
         selector = (PhraseInsteadOfEnd if sampled else DynamicAllocation)(phrases, plain)
-    finalizer, factor_starts = _finalizer(settings, capacity), settings.factor_starts
-    return Search(capacity, cache, kernels, scorer, chosen, selector, finalizer, factor_starts)
+    finalizer, factor_starts = _finalizer(settings, capacity, kernels), settings.factor_starts
+    parts = scorer, chosen, selector, finalizer
+    return Search(capacity, cache, kernels, rules, *parts, factor_starts)
 
 
 def build_prompt_reader(search: Search, settings: SearchSettings) -> PromptReader | None:
@@ -62,37 +64,36 @@ def build_prompt_reader(search: Search, settings: SearchSettings) -> PromptReade
     return PromptReader(search.capacity, scorer, search.processors, settings.pad, ends, live_rows)
 
 
-def _processors(
-    settings: SearchSettings, capacity: Capacity, continues: Tensor
-) -> Iterator[LogitsProcessor]:
-    """Yield the processors in fairseq's order.
+def _rules(settings: SearchSettings, capacity: Capacity) -> Rules:
+    limits = torch.full((capacity.slots,), capacity.positions, device=capacity.device)
+    prefixes = limits.new_full((capacity.slots, capacity.prefix_width + 1), settings.pad)
+    numbers = settings.pad, settings.unk, settings.eos, settings.unk_penalty, settings.min_length
+    return Rules(*numbers, limits, prefixes, torch.zeros_like(limits))
 
-    A forced token pays its penalty, and the length limit overrides the prefix.
-    """
+
+def _processors(
+    settings: SearchSettings, capacity: Capacity, kernels: Kernels, rules: Rules, continues: Tensor
+) -> Iterator[LogitsProcessor]:
+    """Yield the processors in fairseq's order, where a forced token escapes only later bans."""
     pad, eos = settings.pad, settings.eos
     if settings.processors:
         yield CustomProcessors(settings.processors, settings.vocabulary, pad)
     if settings.asks_for_allowed_tokens:
         yield AskForAllowedTokens(settings.vocabulary)
-    yield processors.PenaliseToken(pad, torch.inf)
-    if settings.unk_penalty:
-        yield processors.PenaliseToken(settings.unk, settings.unk_penalty)
     rewards = [(token, reward) for token, reward in settings.rewards if reward > -torch.inf]
     if rewards and not settings.rewards_after_offers:
         yield processors.RewardTokens(rewards, capacity.device)
     if settings.post_eos_penalty:
         yield processors.AddAfterEnd(eos, settings.post_eos_penalty)
-    if capacity.prefix_width:
-        yield processors.ForcePrefix(capacity, pad)
-    if settings.forces_end:
-        yield processors.ForceEndAtLimit(capacity, eos, settings.exact_length)
+    yield processors.ApplyRules(rules, kernels, settings.forces_end)
+    if settings.exact_length:
+        yield processors.EndOnlyAtLimit(rules)
 
     banned = [token for token, reward in settings.rewards if reward == -torch.inf]
     if banned := [*banned, *settings.suppressed_tokens, *[settings.unk] * settings.bans_unk]:
         yield processors.RewardTokens([(token, -torch.inf) for token in banned], capacity.device)
     if settings.allowed_outputs:
         yield FollowTrie(capacity, settings.allowed_outputs, pad)
-    yield processors.BanEarlyEnd(eos, settings.min_length)
     if settings.no_repeat_ngram_size:
         yield processors.BanRepeatedNgrams(settings.no_repeat_ngram_size, pad)
     if settings.avoid_list:
@@ -116,7 +117,7 @@ def _selector(settings: SearchSettings, capacity: Capacity, kernels: Kernels) ->
     return TopK(count, kernels)
 
 
-def _finalizer(settings: SearchSettings, capacity: Capacity) -> Finalizer:
+def _finalizer(settings: SearchSettings, capacity: Capacity, kernels: Kernels) -> Finalizer:
     common = capacity, settings.eos, settings.ranking, settings.wanted or settings.beam_size
     if settings.style in ("caffe2", "greedy"):
         return FixedSteps(*common, settings.style == "greedy", settings.wants_lattice)
@@ -127,7 +128,7 @@ def _finalizer(settings: SearchSettings, capacity: Capacity) -> Finalizer:
     gives_up = bool(capacity.required_width and settings.wanted)
     if settings.style == "sockeye":
         return FreezeInBeam(*common, gives_up, settings.stops_at_first)
-    return FirstToFinish(*common, gives_up)
+    return FirstToFinish(*common, gives_up, kernels)
 
 
 def _by_token(

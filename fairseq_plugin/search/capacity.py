@@ -9,12 +9,11 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from fairseq_plugin.kernels import BLOCK
-from fairseq_plugin.kernels.transfers import upload
+from fairseq_plugin.kernels import BLOCK, Rows
 from fairseq_plugin.search.request import Request
 
 # Beyond the length limit come the start token, the token after the last step, and the one that a
-# graph adds before the host hears that the sentence has ended.
+# graph writes again and again until the host hears that the sentence has ended.
 SPARE_POSITIONS = 3
 # Lengths are rounded up to this, so that later requests usually fit the same buffers and graphs.
 LENGTH_GRAIN = 64
@@ -24,16 +23,20 @@ SHORTEST_PROMPT, PROMPT_ROWS = 8, 128
 
 
 class Admission(NamedTuple):
-    """The requests that join a search together."""
+    """The requests that join a search together, and what has to be copied in for them."""
 
     requests: Sequence[Request]
-    slots: Tensor  # [N] where each of them goes in the tables of the search's parts
+    slots: np.ndarray  # [N] where each of them goes in the tables of the search's parts
     source_rows: Sequence[np.ndarray]  # each one's rows of the source cache
     running: Mapping[int, Request]  # by slot, all that are being decoded, these included
+    writes: list[tuple[Rows, np.ndarray]]  # these are made together, once every part has had a say
 
-    def put(self, table: Tensor, values: ArrayLike) -> None:
-        """Write each request's value to its slot of a `[slots, ...]` table."""
-        table.index_copy_(0, self.slots, upload(values, table.device, table.dtype))
+    def put(self, table: Tensor, values: ArrayLike, rows: np.ndarray | None = None) -> None:
+        """Have values written to the requests' slots of a table, or to other rows of it.
+
+        One number may stand for a whole row, or for all the rows.
+        """
+        self.writes.append((Rows(table, self.slots if rows is None else rows), np.asarray(values)))
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ class CustomProcessors(StatelessProcessor):
         lengths = (beam.steps + 1).view(-1, 1, 1).expand(*beam.tokens.shape, 1)
         tokens.masked_fill_(torch.arange(tokens.size(2), device=tokens.device) >= lengths, self.pad)
         scores.logits = scores.logits - scores.normaliser.unsqueeze(2)
-        scores.normaliser = torch.zeros_like(scores.normaliser)
+        scores.normaliser = scores.normaliser * 0  # a NaN stays, for the rules to note
         log_probs = scores.logits.flatten(0, 1)[:, : self.vocabulary]
         for processor in self.processors:
             edited = processor(tokens.flatten(0, 1), lengths.flatten(), log_probs)

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from fairseq_plugin.kernels import Kernels, Rules
 from fairseq_plugin.kernels.transfers import upload
-from fairseq_plugin.search.capacity import Admission, Capacity
+from fairseq_plugin.search.capacity import Admission
 from fairseq_plugin.search.scores import Scores
 from fairseq_plugin.search.state import Beam, Extent
 from fairseq_plugin.search.trellis import Trellis
@@ -27,16 +28,6 @@ class LogitsProcessor:
 
 class StatelessProcessor(LogitsProcessor):
     is_stateless = True
-
-
-class PenaliseToken(StatelessProcessor):
-    def __init__(self, token: int, penalty: float):
-        self.token = token
-        self.penalty = penalty
-        self.only_lowers = penalty >= 0
-
-    def apply(self, scores: Scores, beam: Beam, trellis: Trellis, extent: Extent) -> None:
-        scores.logits[:, :, self.token].sub_(self.penalty)
 
 
 class RewardTokens(StatelessProcessor):
@@ -64,62 +55,47 @@ class AddAfterEnd(StatelessProcessor):
         scores.normaliser = torch.where(beam.after(self.eos), normaliser - self.amount, normaliser)
 
 
-class ForcePrefix(StatelessProcessor):
-    only_lowers = True
+class ApplyRules(StatelessProcessor):
+    """The bans and the forced tokens that every search has, which one kernel applies."""
 
-    def __init__(self, capacity: Capacity, pad: int):
-        self.pad = pad
-        self.width = capacity.prefix_width
-        # The last column stays pad, for all the steps after the prefix.
-        self.prefix = torch.full((capacity.slots, self.width + 1), pad, device=capacity.device)
+    def __init__(self, rules: Rules, kernels: Kernels, forces_end: bool):
+        self.rules = rules
+        self.kernels = kernels
+        self.forces_end = forces_end
+        self.only_lowers = rules.unk_penalty >= 0
 
     def admit(self, admission: Admission) -> None:
-        prefixes = (request.prefix for request in admission.requests)
-        padded = [[*each] + [self.pad] * (self.width + 1 - len(each)) for each in prefixes]
-        admission.put(self.prefix, padded)
+        rules, width = self.rules, self.rules.prefixes.size(1)
+        admission.put(rules.saw_nan, 0)
+        if self.forces_end:
+            admission.put(rules.limits, [request.limit for request in admission.requests])
+        if width > 1:
+            prefixes = (request.prefix for request in admission.requests)
+            padded = [[*each] + [rules.pad] * (width - len(each)) for each in prefixes]
+            admission.put(rules.prefixes, padded)
 
     def apply(self, scores: Scores, beam: Beam, trellis: Trellis, extent: Extent) -> None:
-        if extent.in_prefix:
-            tokens = self.prefix[beam.slots, beam.steps.clamp(max=self.width)].unsqueeze(1)
-            scores.force(tokens, tokens != self.pad)
+        may_force = extent.in_prefix or (self.forces_end and extent.steps_left <= 0)
+        scores.forced = self.kernels.apply_rules(
+            scores.logits, scores.normaliser, beam, self.rules, may_force
+        )
 
 
-class ForceEndAtLimit(StatelessProcessor):
-    """Forces EOS at a sentence's length limit.
-
-    With `exact`, EOS comes nowhere else and costs nothing, as under --match-source-len.
-    """
+class EndOnlyAtLimit(StatelessProcessor):
+    """EOS comes at the length limit alone, and costs nothing, as under --match-source-len."""
 
     only_lowers = True
 
-    def __init__(self, capacity: Capacity, eos: int, exact: bool):
-        self.limits = torch.zeros(capacity.slots, dtype=torch.long, device=capacity.device)
-        self.eos = eos
-        self.tokens = self.limits.new_full((1, 1), eos)
-        self.exact = exact
-
-    def admit(self, admission: Admission) -> None:
-        admission.put(self.limits, [request.limit for request in admission.requests])
+    def __init__(self, rules: Rules):
+        self.limits = rules.limits
+        self.eos = rules.eos
+        self.tokens = self.limits.new_full((1, 1), rules.eos)
 
     def apply(self, scores: Scores, beam: Beam, trellis: Trellis, extent: Extent) -> None:
         if extent.steps_left <= 0:
             at_limit = (beam.steps >= self.limits[beam.slots]).unsqueeze(1)
-            scores.force(self.tokens, at_limit, free=self.exact)
-        if self.exact:
-            scores.logits[:, :, self.eos].fill_(-torch.inf)
-
-
-class BanEarlyEnd(StatelessProcessor):
-    only_lowers = True
-
-    def __init__(self, eos: int, min_length: int):
-        self.eos = eos
-        self.min_length = min_length
-
-    def apply(self, scores: Scores, beam: Beam, trellis: Trellis, extent: Extent) -> None:
-        if extent.first_step < self.min_length:
-            too_short = (beam.steps < self.min_length).unsqueeze(1)
-            scores.logits[:, :, self.eos].masked_fill_(too_short, -torch.inf)
+            scores.force(self.tokens, at_limit, free=True)
+        scores.logits[:, :, self.eos].fill_(-torch.inf)
 
 
 class BanRepeatedNgrams(StatelessProcessor):

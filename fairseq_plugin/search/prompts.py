@@ -86,19 +86,14 @@ class PromptReader:
         length = len(list(forced))
         return length if length >= SHORTEST_PROMPT else 0
 
-    def read(self, prompts: Sequence[Prompt], beam: Beam, trellis: Trellis, checks: Tensor) -> None:
+    def read(self, prompts: Sequence[Prompt], beam: Beam, trellis: Trellis) -> None:
         """Move sentences that have just started to the ends of their prompts."""
         lengths = np.array([prompt.length for prompt in prompts])
         for run in runs_of(lengths, self.capacity.device):
-            self._read(prompts[run], lengths[run], beam, trellis, checks)
+            self._read(prompts[run], lengths[run], beam, trellis)
 
     def _read(
-        self,
-        prompts: Sequence[Prompt],
-        lengths: np.ndarray,
-        beam: Beam,
-        trellis: Trellis,
-        checks: Tensor,
+        self, prompts: Sequence[Prompt], lengths: np.ndarray, beam: Beam, trellis: Trellis
     ) -> None:
         device, size = self.capacity.device, self.capacity.beam_size
         # These are [P, T + 1]. Past a prompt's end they repeat its start.
@@ -123,7 +118,7 @@ class PromptReader:
             slots=beam.slots[places][own],
             steps=upload(steps, device),
             done=nothing.bool(),
-            next_pages=nothing,
+            next_pages=nothing.unsqueeze(1),
             tokens=upload(inputs[:, None], device),
             scores=nothing.float().unsqueeze(1),
             parents=nothing.unsqueeze(1),
@@ -136,7 +131,7 @@ class PromptReader:
         extent = Extent(0, int(steps.max()), source_width, steps_left=1, in_prefix=True)
         prefill = Prefill(prompts, inputs, cache_slots, parts, extent)
         log_probs = torch.zeros(len(prompts), int(lengths.max()), device=device)
-        log_probs[own, positions.steps] = torch.cat([*self._score(prefill, trellis, checks)])
+        log_probs[own, positions.steps] = torch.cat([*self._score(prefill, trellis)])
         sums = without_nan(log_probs.cumsum(1))[own, positions.steps].unsqueeze(1)
         sums = torch.where(upload(self.is_live, device), sums, -torch.inf)
         trellis.scores.rows.index_copy_(0, written, sums.view(-1))
@@ -144,10 +139,9 @@ class PromptReader:
         last_slots = first_slots[np.arange(len(prompts)), lengths, None] + np.arange(size)
         self._move(beam, trellis, places, upload(lengths, device), histories, last_slots)
 
-    def _score(self, prefill: Prefill, trellis: Trellis, checks: Tensor) -> Iterator[Tensor]:
+    def _score(self, prefill: Prefill, trellis: Trellis) -> Iterator[Tensor]:
         """Yield the forced tokens' log-probabilities, part by part."""
         for part, scores in zip(prefill.parts, self.scorer.prefill(prefill), strict=True):
-            checks[:, :1].index_add_(0, part.slots, scores.normaliser)
             trellis.record(part, scores)
             for processor in self.processors:
                 processor.apply(scores, part, trellis, prefill.extent)

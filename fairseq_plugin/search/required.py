@@ -61,11 +61,12 @@ class RequirePhrases(LogitsProcessor):
 
     def admit(self, admission: Admission) -> None:
         requests = admission.requests
-        admission.put(self.table, np.stack([self._columns(each.required) for each in requests]))
+        columns = np.stack([self._columns(each.required) for each in requests])
+        admission.put(self.table, columns)
         rooms = [[each.limit + self.slack - sum(map(len, each.required))] for each in requests]
         admission.put(self.spare_steps, rooms)
-        met = self.table[admission.slots, 1] == 0
-        self.states.start(admission.slots, torch.cat([met, torch.zeros_like(met)], 1))
+        met = columns[:, 1] == 0
+        self.states.start(admission, np.hstack([met, np.zeros_like(met)]))
 
     def _columns(self, phrases: Sequence[Phrase]) -> np.ndarray:
         spare = (NO_TOKEN, 0, 0, 0, 0)

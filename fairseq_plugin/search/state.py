@@ -6,11 +6,13 @@ else is indexed by a sentence's slot or by a cache slot, and stays where it is.
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
-from fairseq_plugin.kernels import BeamState
-from fairseq_plugin.search.capacity import Capacity
+from fairseq_plugin.kernels import PAGES_AHEAD, BeamState
+from fairseq_plugin.search.capacity import Admission, Capacity
 
 
 class Extent(NamedTuple):
@@ -43,7 +45,7 @@ class Beam(BeamState):
             slots=torch.arange(capacity.slots, device=capacity.device),
             steps=zeros(*sentences),
             done=zeros(*sentences, dtype=torch.bool).fill_(True),
-            next_pages=zeros(*sentences),
+            next_pages=zeros(*sentences, PAGES_AHEAD),
             tokens=zeros(*rows),
             scores=zeros(*rows, dtype=torch.float32).fill_(-torch.inf),
             parents=zeros(*rows),
@@ -51,17 +53,16 @@ class Beam(BeamState):
             indirection=zeros(*rows, capacity.positions),
         )
 
-    def start(self, start_tokens: Tensor, pages: Tensor) -> None:
-        """Begin each of these sentences with one empty hypothesis."""
-        size = self.tokens.size(1)
-        rows = torch.arange(size, device=pages.device)
-        self.steps.zero_()
-        self.done.zero_()
-        self.tokens.copy_(start_tokens.unsqueeze(1))
-        self.scores.fill_(-torch.inf)[:, 0].zero_()
-        self.parents.zero_()
-        torch.add(rows, pages.unsqueeze(1), alpha=size, out=self.cache_slots)
-        self.indirection.copy_(self.cache_slots[:, :1, None])
+    def start(self, admission: Admission, places: np.ndarray, cache_slots: np.ndarray) -> None:
+        """Begin the requests at these places, each with one empty hypothesis."""
+        scores = np.full(cache_slots.shape, -np.inf, dtype=np.float32)
+        scores[:, 0] = 0
+        for field in (self.steps, self.done, self.parents):
+            admission.put(field, 0, places)
+        admission.put(self.tokens, [each.start_token for each in admission.requests], places)
+        admission.put(self.scores, scores, places)
+        admission.put(self.cache_slots, cache_slots, places)
+        admission.put(self.indirection, cache_slots[:, 0], places)
 
     def clear(self) -> None:
         """Leave these sentences done and on page 0, where later steps do no harm."""
@@ -73,13 +74,9 @@ class Beam(BeamState):
     def select(self, sentences: slice) -> "Beam":
         return Beam(*(field[sentences] for field in self))
 
-    def permute(self, order: Tensor) -> None:
-        """Move the sentences among their places, so that place i gets the one from `order[i]`."""
-        for field in self:
-            field.copy_(field.index_select(0, order))
-
     def first_row(self) -> "Beam":
-        return Beam(*(field if field.dim() == 1 else field[:, :1] for field in self))
+        first = Beam(*(field if field.dim() == 1 else field[:, :1] for field in self))
+        return first._replace(next_pages=self.next_pages)
 
     def after(self, token: int) -> Tensor:
         """Return, as `[B, K]`, whether each hypothesis has just chosen the token."""
@@ -93,9 +90,10 @@ class Inherited:
         shape = (capacity.slots, capacity.beam_size, width)
         self.table = torch.zeros(shape, dtype=dtype, device=capacity.device)
 
-    def start(self, slots: Tensor, states: Tensor) -> None:
-        """Give every hypothesis of these `[N]` slots its sentence's `[N, width]` first state."""
-        self.table.index_copy_(0, slots, states.unsqueeze(1).expand(-1, self.table.size(1), -1))
+    def start(self, admission: Admission, states: ArrayLike) -> None:
+        """Give every hypothesis its request's first state, from `[N, width]` or `[width]`."""
+        shape = (len(admission.slots), *self.table.shape[1:])
+        admission.put(self.table, np.broadcast_to(np.expand_dims(states, -2), shape).copy())
 
     def of(self, beam: Beam, parents: Tensor) -> Tensor:
         """Return the `[B, N, width]` states of `[B, N]` rows of the beam that last stored."""

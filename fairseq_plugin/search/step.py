@@ -4,11 +4,9 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from fairseq_plugin.kernels import Kernels
-from fairseq_plugin.kernels.transfers import Download, upload
+from fairseq_plugin.kernels import Kernels, Rows, Rules
+from fairseq_plugin.kernels.transfers import Download
 from fairseq_plugin.search.cache import Cache
 from fairseq_plugin.search.capacity import Admission, Capacity
 from fairseq_plugin.search.finalizers import Finalizer
@@ -48,6 +46,7 @@ class Search:
         capacity: Capacity,
         cache: Cache,
         kernels: Kernels,
+        rules: Rules,
         scorer: Scorer,
         processors: Sequence[LogitsProcessor],
         selector: Selector,
@@ -57,32 +56,30 @@ class Search:
         self.capacity = capacity
         self.cache = cache
         self.kernels = kernels
+        self.rules = rules
         self.scorer = scorer
         self.processors = [*processors, finalizer]
         self.selector = selector
         self.finalizer = finalizer
         self.beam = Beam.allocate(capacity)
         self.trellis = Trellis(capacity, cache.target, factor_starts)
-        # [slots, K] sums of the live rows' normalisers, kept because one NaN stays in a sum.
-        self.nan_checks = torch.zeros_like(self.beam.scores)
 
-    def admit(self, admission: Admission, beam: Beam, first_pages: Tensor) -> None:
-        """Start the requests in `beam`, which is a part of `self.beam`."""
-        start_tokens = [request.start_token for request in admission.requests]
-        beam.start(upload(start_tokens, self.capacity.device), first_pages)
-        self.trellis.start(admission, beam)
-        self.nan_checks.index_fill_(0, admission.slots, 0)
+    def admit(self, admission: Admission, places: np.ndarray, first_pages: np.ndarray) -> None:
+        """Start the requests at these places of the beam."""
+        size = self.capacity.beam_size
+        cache_slots = first_pages[:, None] * size + np.arange(size)
+        self.beam.start(admission, places, cache_slots)
+        self.trellis.start(admission, cache_slots)
         self.scorer.admit(admission)
         for processor in self.processors:
             processor.admit(admission)
         self.selector.admit(admission)
+        self.kernels.write_rows(admission.writes)
 
     def step(self, beam: Beam, extent: Extent) -> None:
         """Extend `beam`, which is all or part of `self.beam`, by one token."""
         scored = beam.first_row() if extent.last_step == 0 else beam
         scores = self.scorer.score(scored, self.trellis, extent)
-        checks = scores.normaliser.masked_fill(scored.scores.isneginf(), 0)
-        self.nan_checks[:, : checks.size(1)].index_add_(0, beam.slots, checks)
         self.trellis.record(scored, scores)
         for processor in self.processors:
             processor.apply(scores, scored, self.trellis, extent)
@@ -91,19 +88,17 @@ class Search:
         survivors, done = self.finalizer.settle(self.selector.select(scores, scored), beam)
         self.kernels.advance_beam(beam, survivors, done, self.trellis.links, extent.last_step + 1)
 
-    def download(self, slots: Tensor, pages: Tensor) -> Download:
+    def download(self, slots: np.ndarray, pages: np.ndarray) -> Download:
         """Start to copy out finished sentences, after which their slots and pages may be reused."""
-        by_slot = [
-            each.index_select(0, slots) for each in (self.nan_checks, *self.finalizer.tables)
-        ]
-        return Download([*by_slot, *self.trellis.gather(pages)])
+        by_slot = [Rows(each, slots) for each in (self.rules.saw_nan, *self.finalizer.tables)]
+        return self.kernels.read_rows([*by_slot, *self.trellis.pages(pages)])
 
     def outcomes(
         self, download: Download, requests: Sequence[Request], page_counts: np.ndarray
     ) -> list[Outcome]:
-        nan_checks, *arrays = download.wait()
+        saw_nan, *arrays = download.wait()
         tables, pages = arrays[: len(self.finalizer.tables)], arrays[len(self.finalizer.tables) :]
         trellis = HostTrellis(pages, page_counts, [each.source_width for each in requests])
         hypotheses = self.finalizer.hypotheses(tables, trellis, requests)
         lattices = self.finalizer.lattices(tables, trellis)
-        return list(map(Outcome, hypotheses, np.isnan(nan_checks).any(1).tolist(), lattices))
+        return list(map(Outcome, hypotheses, (saw_nan > 0).tolist(), lattices))

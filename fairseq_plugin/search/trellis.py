@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fairseq_plugin.kernels import Candidates
+from fairseq_plugin.kernels import Candidates, Rows
 from fairseq_plugin.search.cache import PagedTable, PagePool
 from fairseq_plugin.search.capacity import Admission, Capacity
 from fairseq_plugin.search.scores import Scores
@@ -55,22 +55,20 @@ class Trellis:
     def links(self) -> Candidates:
         return Candidates(self.scores.rows, self.tokens.rows, self.parents.rows)
 
-    def start(self, admission: Admission, beam: Beam) -> None:
-        """Write position 0, where a hypothesis is its own parent."""
-        first = beam.cache_slots.view(-1)
-        self.scores.rows.index_fill_(0, first, 0)
-        self.tokens.rows.index_copy_(0, first, beam.tokens.view(-1))
-        self.parents.rows.index_copy_(0, first, first)
+    def start(self, admission: Admission, cache_slots: np.ndarray) -> None:
+        """Write position 0, at `[N, K]` cache slots. There a hypothesis is its own parent."""
+        first, tokens = cache_slots.ravel(), [each.start_token for each in admission.requests]
+        admission.put(self.scores.rows, 0, first)
+        admission.put(self.tokens.rows, np.repeat(tokens, cache_slots.shape[1]), first)
+        admission.put(self.parents.rows, first, first)
         if self.factor_starts:
-            given = np.full((len(beam.slots), *self.given_factors.shape[1:]), ANY_FACTOR)
+            given = np.full((len(tokens), *self.given_factors.shape[1:]), ANY_FACTOR)
             given[:, 0] = self.factor_starts
             for own, request in zip(given, admission.requests, strict=True):
                 if request.prefix_factors is not None:
                     own[1 : 1 + len(request.prefix_factors)] = request.prefix_factors
             admission.put(self.given_factors, given)
-            self.factors.rows.index_copy_(
-                0, first, self.given_factors[admission.slots[:1], 0].expand(len(first), -1)
-            )
+            admission.put(self.factors.rows, np.tile(self.factor_starts, (len(first), 1)), first)
 
     def history(self, beam: Beam, positions: int) -> Tensor:
         """Return `[B, K, positions]` tokens from the start token on, and junk past a step."""
@@ -97,11 +95,15 @@ class Trellis:
             table = self.attention.rows[:, :width]
             table.index_copy_(0, beam.cache_slots.reshape(-1), scores.attention.flatten(0, 1))
 
-    def gather(self, pages: Tensor) -> list[Tensor]:
-        """Copy these pages of each table, as `[pages, K, ...]`, for a `HostTrellis`."""
+    def pages(self, numbers: np.ndarray) -> list[Rows]:
+        """Name these pages of each table, as `[pages, K, ...]`, for a `HostTrellis`."""
         tables = [self.scores, self.tokens, self.parents, self.factors, self.attention]
-        shape = (self.pool.size, self.pool.page_size)
-        return [each.rows.unflatten(0, shape).index_select(0, pages) for each in tables if each]
+        size = self.pool.page_size
+        return [
+            Rows(each.rows.unflatten(0, (len(each.rows) // size, size)), numbers)
+            for each in tables
+            if each
+        ]
 
 
 class HostTrellis:

@@ -128,7 +128,7 @@ def test_advance_beam(kernels, size):
     steps, was_done, ends = [0, 45, 2, 3], [False, False, True, False], [False, False, False, True]
     rows = torch.randint(size, (5, 4, size))
     beam = BeamState(
-        *map(torch.tensor, ([3, 1, 0, 2], steps, was_done, [2, 5, 0, 1])),
+        *map(torch.tensor, ([3, 1, 0, 2], steps, was_done, [[0, 2], [5, 0], [4, 4], [1, 0]])),
         *(rows[0], torch.randn(4, size), rows[1], rows[2] + 500, torch.randint(999, (4, size, 48))),
     )
     before = BeamState(*(field.clone() for field in beam))
@@ -143,7 +143,7 @@ def test_advance_beam(kernels, size):
     assert beam.scores[2:].isneginf().all()
     assert torch.equal(torch.stack([beam.tokens, beam.parents]), rows[3:])
     for place, step in enumerate(steps):
-        slots, parents = before.next_pages[place] * size + torch.arange(size), rows[4, place]
+        slots, parents = [2, 5, 0, 1][place] * size + torch.arange(size), rows[4, place]
         path = torch.column_stack([before.indirection[place, parents, : step + 1], slots])
         assert torch.equal(beam.indirection[place, :, : step + 2], path)
         assert torch.equal(beam.cache_slots[place], slots if place < 2 else torch.arange(size))

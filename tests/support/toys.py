@@ -169,13 +169,14 @@ def _ask(source, tokens):
 class AsAGraphWould(Runner):
     """With the widest extent, idle rows up to a bucket's size, and a step after the end."""
 
-    lag = 1
+    lag, pages_ahead = 1, 3
 
     def batch_size(self, live):
         return min(bucket_size(live), self.search.capacity.slots)
 
     def run(self, beam, extent):
         self.search.step(beam, Extent.widest(self.search.capacity)._replace(last_step=LONGEST + 1))
+        return 1
 
 
 RUNNERS = (Runner, AsAGraphWould)

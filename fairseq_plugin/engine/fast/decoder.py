@@ -77,12 +77,7 @@ class FastDecoder:
 
     def score(self, beam: Beam, trellis: Trellis, extent: Extent) -> Scores:
         weights = self.weights
-        embedded = weights.embedding.table.index_select(0, beam.tokens.reshape(-1))
-        if weights.factor_tables:
-            factors = trellis.input_factors(beam.cache_slots.reshape(-1)).unbind(1)
-            for table, symbols in zip(weights.factor_tables, factors, strict=True):
-                embedded += table[symbols]
-        hidden = weights.embedding(embedded, self.positions.index_select(0, beam.steps))
+        hidden = self._embed(beam, trellis)
         run_layers = self._native_layers if weights.layers.stack else self._layers
         hidden, attention = run_layers(hidden, beam, extent)
         if weights.project_out:
@@ -106,6 +101,16 @@ class FastDecoder:
             rows = slice(first, first := first + len(part.slots))
             own_attention = None if attention is None else attention[rows].unsqueeze(1)
             yield self._scores(states[rows], own_attention, part, job.extent)
+
+    def _embed(self, beam: Beam, trellis: Trellis) -> Tensor:
+        embedding, factor_tables = self.weights.embedding, self.weights.factor_tables
+        if not factor_tables:
+            return embedding.of_tokens(beam.tokens, self.positions, beam.steps, self.kernels)
+        embedded = embedding.table.index_select(0, beam.tokens.reshape(-1))
+        factors = trellis.input_factors(beam.cache_slots.reshape(-1)).unbind(1)
+        for table, symbols in zip(factor_tables, factors, strict=True):
+            embedded += table[symbols]
+        return embedding(embedded, self.positions.index_select(0, beam.steps))
 
     def _scores(
         self, hidden: Tensor, attention: Tensor | None, beam: Beam, extent: Extent

@@ -100,6 +100,15 @@ class Embedding:
             self._position_tables.append(table)
         return table.index_select(0, positions)
 
+    def of_tokens(
+        self, tokens: Tensor, positions: Tensor, steps: Tensor, kernels: Kernels
+    ) -> Tensor:
+        """Embed `[B, K]` tokens, at `[B]` rows of a table of positions."""
+        if self.projection:
+            return self(self.table[tokens.reshape(-1)], positions.index_select(0, steps))
+        hidden = kernels.embed(self.table, tokens, self.scale, positions, steps)
+        return in_pytorch.layer_norm(hidden, self.norm) if self.norm else hidden
+
     def __call__(self, rows: Tensor, positions: Tensor) -> Tensor:
         """Embed `[N * K, ...]` rows of the table, at the `[N, D]` positions that K rows share."""
         hidden = rows * self.scale
