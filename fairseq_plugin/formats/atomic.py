@@ -26,6 +26,26 @@ def writing(name: str | Path) -> Iterator[None]:
         raise UsageError(f"cannot write {name}: {error.strerror or error}") from error
 
 
+def make_private(path: Path) -> None:
+    with contextlib.suppress(PermissionError):  # some file systems have no permissions
+        path.chmod(0o600)
+
+
+@contextlib.contextmanager
+def making_folder(folder: Path) -> Iterator[None]:
+    """Make a folder and its parents. If the block fails, remove those that are still empty."""
+    missing = [each for each in (folder, *folder.parents) if not each.exists()]
+    try:
+        with writing(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+        yield
+    except BaseException:
+        for each in missing:
+            with contextlib.suppress(OSError):
+                each.rmdir()
+        raise
+
+
 def commit(draft: Path, target: Path) -> None:
     """Rename `draft`, which must be closed, to `target`, whose permissions it takes."""
     if draft.is_file():

@@ -1,9 +1,19 @@
 """The settings of a job, as `.resume` and `.shard` files record them."""
 
 import hashlib
+import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
+
+# These change at most the rounding, or say how the output is scored. They make no other job.
+INCIDENTAL = re.compile(
+    r"--(batch-size|max-tokens|required-batch-size-multiple|window-lines|search-workers"
+    r"|engine|no-cuda-graph|no-beamable-mm"
+    r"|scoring|pad|eos|unk|ter|chrf.*|sacrebleu.*|wer-.*)|the device|the number of ranks"
+)
+# Version 1 does not say which values were defaults. These are its defaults that have changed since.
+DEFAULTS_OF_VERSION_1 = {"--max-len-a": 0, "--max-len-b": 200}
 
 
 class Settings(NamedTuple):
@@ -12,8 +22,12 @@ class Settings(NamedTuple):
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "Settings":
-        """Read them from a file's keys. Version 1 does not say which are defaults."""
-        return cls(dict(content["settings"]), frozenset(content.get("at_default", ())))
+        """Read them from a file of any version."""
+        values = dict(content["settings"])
+        if values.get("--task") == "text_translation":  # an earlier name, for the same results
+            values["--task"] = "translation"
+        known = [name for name, value in DEFAULTS_OF_VERSION_1.items() if values.get(name) == value]
+        return cls(values, frozenset(content.get("at_default", known))).essential()
 
     def as_json(self) -> dict[str, Any]:
         return {"settings": self.values, "at_default": sorted(self.at_default)}
@@ -21,13 +35,22 @@ class Settings(NamedTuple):
     def with_values(self, more: dict[str, Any]) -> "Settings":
         return self._replace(values=self.values | more)
 
+    def essential(self) -> "Settings":
+        """Return those on which the output depends."""
+        values = {
+            name: each for name, each in self.values.items() if not INCIDENTAL.fullmatch(name)
+        }
+        return Settings(values, values.keys() & {*self.at_default})
+
     def differences(self, other: "Settings") -> str:
         """Name the settings that differ.
 
         An option that only one side knows comes from a later release. It counts only if it is set.
+        Nor does one count that both sides leave at its default, which a release may have changed.
         """
         ours, theirs = self.values, other.values
         unset = {*self.at_default, *other.at_default} - (ours.keys() & theirs.keys())
+        unset |= {*self.at_default} & {*other.at_default}
         names = (name for name in ours | theirs if name not in unset)
         return ", ".join(name for name in names if ours.get(name) != theirs.get(name))
 

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -42,6 +43,7 @@ def write_label(output: str, label: Label) -> None:
     content |= {"shard": label.shard.number, "shards": label.shard.of}
     with atomic_write(output + SUFFIX) as draft:
         draft.write_text(json.dumps(content, indent=1) + "\n")
+        shutil.copymode(output, draft)  # whoever may read the shard may merge it
 
 
 def read_label(output: str) -> Label:

@@ -4,36 +4,37 @@ import contextlib
 import gc
 import json
 import logging
-import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TextIO
 
 from fairseq_plugin.errors import UsageError, as_usage_error
 from fairseq_plugin.formats import shards
-from fairseq_plugin.formats.atomic import open_output, refuse_to_overwrite
-from fairseq_plugin.formats.journal import Counts, Journal
+from fairseq_plugin.formats.atomic import NamedPaths, open_output, refuse_to_overwrite
+from fairseq_plugin.formats.journal import Counts
+from fairseq_plugin.formats.lines import open_input
 from fairseq_plugin.formats.settings import Settings
 from fairseq_plugin.formats.streams import is_stream
-from fairseq_plugin.notices import warn
+from fairseq_plugin.notices import notice, warn
 from fairseq_plugin.options import GenerationOptions
 from fairseq_plugin.pipeline import checks, choice, resume, settings
-from fairseq_plugin.pipeline.log import log_path, open_log
+from fairseq_plugin.pipeline.log import LogFile, log_path, open_log
 from fairseq_plugin.pipeline.metrics import scoring_name
-from fairseq_plugin.pipeline.progress import ShownProgress
+from fairseq_plugin.pipeline.progress import Progress, ShownProgress
 from fairseq_plugin.pipeline.run import refuse_failures, run
 from fairseq_plugin.pipeline.sharding import join_ranks, shard_of
 from fairseq_plugin.pipeline.writers.log_lines import LogWriter, write_log
 from fairseq_plugin.pipeline.writers.scores import ScoreWriter
-from fairseq_plugin.pipeline.writers.text import OutputFile
 
 REPORT_VERSION = 1
 
 
 class Job:
-    def __init__(self, cfg: Any):
+    def __init__(self, cfg: Any, configs: NamedPaths = ()):
+        """`configs` are the files that `cfg` was read from, which no output may replace."""
+        self.configs = list(configs)
         self.ranks = join_ranks(cfg)
         self.kind: Any = choice.source_kind(cfg, GenerationOptions.read(cfg.generation), self.ranks)
         self.kind.complete_flags(cfg)
@@ -48,7 +49,7 @@ class Job:
                 stack.enter_context(writer.reserve())
             if not is_first:
                 logging.disable(logging.INFO)
-            refuse_to_overwrite(self._written(), settings.input_files(cfg))
+            refuse_to_overwrite(self._written(), [*self.configs, *settings.input_files(cfg)])
             log = stack.enter_context(open_log(log_path(cfg) if is_first else None))
             self.kind.check_flags(cfg, options)
             checks.check_job(cfg, options, self.ranks, self.kind.is_ordered)
@@ -63,8 +64,10 @@ class Job:
                 self.writers.append(LogWriter(options, log))
             gc.freeze()  # or each window's objects set off a search of all of torch's for cycles
             stack.callback(gc.unfreeze)
-            self._decode()
+            begin = log.begin if isinstance(log, LogFile) else lambda: None
+            self._decode(begin)
             if is_first:
+                begin()
                 self._finish(log)
         refuse_failures(self.totals, self.source.unit)
 
@@ -80,32 +83,38 @@ class Job:
             "scores": self.metrics.as_json(),
         }
 
-    def _decode(self) -> None:
+    def _decode(self, begin: Callable[[], None]) -> None:
         source, ranks, journalled = self.source, self.ranks, self._journalled()
         job = self._describe() if journalled or ranks.size > 1 else Settings({})
         others = ranks.gather(job)
         if changed := ranks.from_first(", ".join(filter(None, map(job.differences, others)))):
             raise UsageError(f"the ranks have different jobs: see {changed}")
-        journal = progress = None
+        size = source.size and len(self.shard.positions(source.layout, source.size))
+        writers, journal, progress = list(self.writers), None, Progress(begin)
         with _unwinding_when_killed(), contextlib.ExitStack() as saving:
             if ranks.rank == 0 and journalled:
-                journal = saving.enter_context(self._open_journal(journalled, job))
+                work = self._work(journalled, job, size)
+                journal, is_finished = saving.enter_context(resume.open_journal(work))
+                if is_finished:
+                    notice(f"{journalled} was finished, and stays as it is: no edit is scored")
+                    writers[0] = resume.Finished(writers[0])
             with contextlib.ExitStack() as stack:
-                for writer in self.writers if ranks.rank == 0 else ():
+                for writer in writers if ranks.rank == 0 else ():
                     stack.enter_context(writer.open())
                 if ranks.rank == 0 and source.is_ordered:
-                    size = source.size and len(self.shard.positions(source.layout, source.size))
-                    progress = ShownProgress(self.cfg, size, source.unit)
+                    progress = ShownProgress(self.cfg, size, source.unit, begin)
                     stack.callback(progress.close)
                 seed = (self.cfg.common.seed or 0) if source.is_ordered else None
-                self.totals = run(
-                    source, source.decoder, self.writers, ranks, journal, progress, seed
-                )
-            if journal and self.shard.of > 1 and isinstance(output := self.writers[0], OutputFile):
-                shared = {k: v for k, v in job.values.items() if k not in settings.BATCHING}
-                sizes = source.size or 0, output.lines
-                label = shards.Label(self.shard, source.layout, *sizes, job._replace(values=shared))
-                shards.write_label(output.path, label)
+                self.totals = run(source, source.decoder, writers, ranks, journal, progress, seed)
+            if journal and self.shard.of > 1 and self.options.writes_lines:
+                self._label(work.output, job)
+
+    def _label(self, output: str, job: Settings) -> None:
+        if not shards.has_label(output):  # a finished output keeps its own
+            with open_input(output) as file:
+                sizes = self.source.size or 0, sum(1 for _ in file)
+            label = shards.Label(self.shard, self.source.layout, *sizes, job.essential())
+            shards.write_label(output, label)
 
     def _finish(self, log: TextIO) -> None:
         source, metrics, totals = self.source, self.metrics, self.totals
@@ -124,34 +133,34 @@ class Job:
     def _journalled(self) -> str | None:
         """Return the file that the journal lies beside, if the job has one.
 
-        An `--output-file` always has a journal. A Kaldi table, which is large, has one on request.
+        Frame scores, which are large, get one only on request.
         """
         options = self.options
-        has_output = options.writes_lines or (options.resume and options.wspecifier is not None)
+        has_output = options.writes_lines or options.wspecifier is not None
         paths = [path for _, path in self.writers[0].files()] if has_output else []
         if paths and not is_stream(paths[0]):
-            return paths[0]
+            is_wanted = options.resume or options.generator != "logprobs"
+            return paths[0] if is_wanted or resume.journal_path(paths[0]).exists() else None
         if options.resume and options.output_file not in (None, "-"):
             raise UsageError(f"--resume needs a file, and {options.output_file} is a stream")
         if options.resume:
             raise UsageError("--resume needs --output-file")
         return None
 
-    def _open_journal(
-        self, output: str, job: Settings
-    ) -> contextlib.AbstractContextManager[Journal]:
-        this_run = {
+    def _work(self, output: str, job: Settings, items: int | None) -> resume.Work:
+        this_run: dict[str, object] = {
             "--num-shards": self.shard.of,
             "--shard-id": self.shard.number,
-            "the number of ranks": self.ranks.size,
-            "the device": "cuda" if self.source.loaded.uses_cuda else "cpu",
         }
         # The journal holds only what these writers rendered, wherever their files now go.
         for name in self.options.changed("lattice_file", "plot_attention", "wspecifier"):
             this_run[name] = True
         if self.options.wspecifier:
             this_run["--wspecifier"] = self.options.wspecifier.partition(":")[0]
-        return resume.open_journal(output, job.with_values(this_run), self.options.resume)
+        essential = job.with_values(this_run).essential()
+        return resume.Work(
+            output, essential, items, settings.piped_flag(self.cfg), self.options.resume
+        )
 
     def _describe(self) -> Settings:
         with as_usage_error("cannot read a file of this job"):
@@ -173,11 +182,18 @@ class Job:
         """Yield the inputs again, now that the checkpoint and the data have named more of them."""
         yield from settings.input_files(self.cfg)
         yield from (("the data's", path) for path in self.source.files())
-        data_cfg = getattr(self.source.loaded.task, "data_cfg", None)  # as speech_to_text has
-        if vocabulary := getattr(data_cfg, "vocab_filename", None):
-            yield "the dictionary", os.path.join(self.cfg.task.data, vocabulary)
-        for path in settings.named_files(getattr(data_cfg, "config", None)):
-            yield "the data's", path
+        loaded = self.source.loaded
+        if data_cfg := getattr(loaded.task, "data_cfg", None):  # as speech_to_text has
+            names = {
+                "config": getattr(self.cfg.task, "config_yaml", None),
+                "dictionary": getattr(data_cfg, "vocab_filename", None),
+                "others": getattr(data_cfg, "config", None),
+            }
+            yield from (
+                ("the data's", path) for path in settings.named_files(names, self.cfg.task.data)
+            )
+        for path in settings.named_files(getattr(loaded.saved_cfg.model, "w2v_path", None)):
+            yield "the pretrained model", path
 
 
 @contextlib.contextmanager

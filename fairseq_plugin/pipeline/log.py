@@ -1,13 +1,15 @@
 """The log of `fairseq-generate`: where it goes, and its line on speed."""
 
 import contextlib
+import io
 import logging
 import os
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, TextIO
 
-from fairseq_plugin.errors import as_usage_error
+from fairseq_plugin.errors import UsageError, as_usage_error
 
 logger = logging.getLogger("fairseq_cli.generate")  # scripts look for this name
 
@@ -20,9 +22,38 @@ def log_path(cfg: Any) -> str | None:
     return os.path.join(cfg.common_eval.results_path, name)
 
 
+class LogFile(io.StringIO):
+    """Holds its lines back until `begin`, so that a refused command leaves the old log in place."""
+
+    def __init__(self, path: str):
+        super().__init__()
+        self.path = path
+        self.file: TextIO | None = None
+        nearest = next(each for each in (Path(path), *Path(path).parents) if os.path.exists(each))
+        if not os.access(nearest, os.W_OK) or nearest.is_dir() == (nearest == Path(path)):
+            raise UsageError(f"cannot write to --results-path: {nearest} does not allow it")
+
+    def begin(self) -> None:
+        if self.file is None:
+            with as_usage_error("cannot write to --results-path"):
+                os.makedirs(os.path.dirname(self.path) or ".", exist_ok=True)
+                self.file = open(self.path, "w", buffering=1, encoding="utf-8")  # noqa: SIM115
+                self.file.write(self.getvalue())
+
+    def write(self, text: str) -> int:
+        return self.file.write(text) if self.file else super().write(text)
+
+    def end(self) -> None:
+        if self.file is None:
+            sys.stderr.write(self.getvalue())
+        else:
+            with contextlib.suppress(OSError):  # each line is flushed, so its failure was reported
+                self.file.close()
+
+
 @contextlib.contextmanager
 def open_log(path: str | None) -> Iterator[TextIO]:
-    """Open the file, or use standard output, or standard error if a writer has taken that."""
+    """Give a `LogFile`, or standard output, or standard error if a writer has taken that."""
     log = sys.stdout
     with contextlib.ExitStack() as stack:
         for handler in logging.getLogger().handlers if log is sys.stderr else ():
@@ -30,10 +61,8 @@ def open_log(path: str | None) -> Iterator[TextIO]:
             if isinstance(handler, logging.StreamHandler) and handler.stream is sys.__stdout__:
                 handler.setStream(log)
         if path is not None:
-            with as_usage_error("cannot write to --results-path"):
-                os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
-                log = open(path, "w", buffering=1, encoding="utf-8")  # noqa: SIM115
-            stack.callback(_close, log)
+            log = LogFile(path)
+            stack.callback(log.end)
         logging.basicConfig(
             format="%(asctime)s | %(levelname)s | %(name)s | %(message)s",
             datefmt="%Y-%m-%d %H:%M:%S",
@@ -50,8 +79,3 @@ def log_speed(sentences: int, tokens: int, seconds: float) -> None:
         f"Translated {sentences:,} sentences ({tokens:,} tokens) in {seconds:.1f}s "
         f"({sentences * per_second:.2f} sentences/s, {tokens * per_second:.2f} tokens/s)"
     )
-
-
-def _close(file: TextIO) -> None:
-    with contextlib.suppress(OSError):  # every write is flushed, so its failure has been reported
-        file.close()

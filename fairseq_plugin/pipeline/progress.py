@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from collections.abc import Callable
 from typing import Any
 
 from tqdm import tqdm
@@ -13,6 +14,9 @@ SECONDS_BETWEEN_LINES = 60
 
 class Progress:
     """Shows nothing, as for a Python caller."""
+
+    def __init__(self, begin: Callable[[], None] = lambda: None):
+        self.begin = begin  # is called whenever there are results: the run was not refused
 
     def start(self, done: int) -> None:
         """Begin after the items that an earlier run saved."""
@@ -26,7 +30,8 @@ class Progress:
 
 
 class ShownProgress(Progress):
-    def __init__(self, cfg: Any, total: int | None, unit: str):
+    def __init__(self, cfg: Any, total: int | None, unit: str, begin: Callable[[], None]):
+        super().__init__(begin)
         self.total, self.unit, self.done = total, unit, 0
         self.has_bar = not cfg.common.no_progress_bar and cfg.common.log_format in (None, "tqdm")
         self.bar = tqdm(disable=True)
@@ -52,6 +57,7 @@ class ShownProgress(Progress):
         self.bar.update(count)
         if self.bar.disable and time.monotonic() - self.logged > SECONDS_BETWEEN_LINES:
             self.logged = time.monotonic()
+            self.begin()
             of_all = f" of {self.total:,}" if self.total else ""
             logger.info(f"decoded {self.done:,}{of_all} {self.unit}")
 

@@ -1,16 +1,27 @@
-"""The files beside an output: the journal that `--resume` continues from, and a shard's label."""
+"""The files beside an output: the journal that a run continues from, and a shard's label."""
 
 import contextlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from fairseq_plugin.errors import UsageError
 from fairseq_plugin.formats import journal, shards
-from fairseq_plugin.formats.atomic import writing
+from fairseq_plugin.formats.atomic import making_folder, writing
 from fairseq_plugin.formats.settings import Settings
-from fairseq_plugin.notices import warn
-from fairseq_plugin.pipeline.writers.text import PARTIAL
+from fairseq_plugin.pipeline.writers import Writer
+from fairseq_plugin.pipeline.writers.text import draft_path
+
+
+class Work(NamedTuple):
+    """What a run is about to do, to compare with what a journal holds."""
+
+    output: str
+    settings: Settings
+    items: int | None  # of this shard, if they can be counted beforehand
+    pipe: str | None  # a flag that names a pipe, whose content cannot be compared
+    resumes: bool  # whether `--resume` was given
 
 
 def journal_path(output: str) -> Path:
@@ -19,7 +30,7 @@ def journal_path(output: str) -> Path:
 
 def check_side_files(output: str, shard: shards.Shard) -> None:
     """Refuse to replace someone's own file that has the name of one of ours."""
-    path, partial = journal_path(output), os.path.realpath(output) + PARTIAL
+    path, partial = journal_path(output), str(draft_path(output))
     with writing(output):
         foreign = [] if journal.is_journal(path) else [str(path), partial]
     if shard.of > 1 and not shards.has_label(output):
@@ -36,37 +47,66 @@ def check_side_files(output: str, shard: shards.Shard) -> None:
 
 
 @contextlib.contextmanager
-def open_journal(output: str, settings: Settings, resumes: bool) -> Iterator[journal.Journal]:
-    """Open the journal of `output`. Without `--resume`, it is deleted when the job has ended."""
-    path = journal_path(output)
-    with writing(output):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        saved = journal.Journal(path)
-    with contextlib.closing(saved):
-        continues = resumes and saved.has_settings()
-        if continues and (changed := settings.differences(saved.settings())):
-            raise UsageError(
-                f"cannot resume {output}, since these have changed: {changed}. "
-                "To start again, leave out --resume"
-            )
-        is_kept = False
+def open_journal(work: Work) -> Iterator[tuple[journal.Journal, bool]]:
+    """Give the output's journal, and whether the output is finished and must be left as it is.
+
+    Without `--resume`, the journal is deleted when the job has ended.
+    """
+    path, draft = journal_path(work.output), draft_path(work.output)
+    with making_folder(path.parent):
+        with writing(work.output):
+            saved = journal.Journal(path)
+        is_spent = False
         try:
-            if not continues:
-                if saved.has_windows():
-                    warn(
-                        f"starting {output} again: --resume would have kept an earlier run's lines"
-                    )
-                with writing(output):
-                    if os.path.exists(output):  # it holds a copy of the output
-                        path.chmod(os.stat(output).st_mode | 0o600)
-                    saved.start(settings)
-            yield saved
-            is_kept = resumes  # or a job that is queued again would decode it all again
-        except BaseException:
-            is_kept = saved.length > 0 or (continues and saved.has_windows())
-            raise
+            yield saved, _take_up(saved, work)
+            if work.resumes:  # or a job that is queued again would decode it all again
+                saved.end()
+            is_spent = not work.resumes
         finally:
-            if not is_kept:
-                saved.close()
-                Path(os.path.realpath(output) + PARTIAL).unlink(missing_ok=True)
+            saved.close()
+            if is_spent or not (path.exists() and path.stat().st_size):
+                draft.unlink(missing_ok=True)
                 path.unlink(missing_ok=True)
+
+
+def _take_up(saved: journal.Journal, work: Work) -> bool:
+    """Go on from the journal, start it again or refuse. Return whether the output is finished."""
+    if not saved.has_work() or (saved.has_ended() and not work.resumes):
+        saved.start(work.settings)
+        return False
+    draft = draft_path(work.output)
+    try:
+        version, settings = saved.job()
+        changed = work.settings.differences(settings)
+        has_ended = saved.has_ended()
+        if version < 3 and os.path.exists(work.output) and not draft.exists():
+            # These versions did not record their end, and only their files show it.
+            items = sum(window.counts.sentences for window in saved.windows())
+            has_ended |= bool(changed) or items == work.items
+        if has_ended and not work.resumes:
+            saved.start(work.settings)
+            return False
+        if changed:
+            raise UsageError(f"these have changed: {changed}")
+        if work.pipe:
+            raise UsageError(f"{work.pipe} is a stream, which may not hold what it held then")
+    except UsageError as error:
+        files = f"{saved.path} and {draft}" if draft.exists() else saved.path
+        raise UsageError(
+            f"cannot resume the run that wrote {work.output}: {error}. "
+            f"Its work is kept: to start afresh, delete {files}"
+        ) from None
+    return has_ended and os.path.exists(work.output)
+
+
+class Finished(Writer):
+    """Stands in for the writer of a finished file, which someone may have corrected since."""
+
+    def __init__(self, writer: Writer):
+        self.name, self.writer = writer.name, writer
+
+    def render(self, answer: Any) -> Any:
+        return self.writer.render(answer)
+
+    def write(self, parts: list[Any]) -> None:
+        pass

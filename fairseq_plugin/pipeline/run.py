@@ -1,6 +1,5 @@
 """The one loop: a source's windows go through the decoder, and come back to the writers."""
 
-import itertools
 import logging
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -40,6 +39,7 @@ def run(
     totals, progress = Counts(), progress or Progress()
 
     def write(window: Window) -> None:
+        progress.begin()
         with progress.paused():
             for writer in writers:
                 writer.write(window.parts.get(writer.name, []))
@@ -48,7 +48,7 @@ def run(
 
     for window in journal.windows() if journal else ():
         write(window)
-    windows = _after(source.windows(ranks.size), *ranks.from_first(_saved(journal, totals)))
+    windows = _after(source.windows(ranks.size), ranks.from_first(totals.sentences))
     progress.start(totals.sentences)
     shares, seconds = map(ranks.share, windows), 0.0
     # The decoder reads ahead, to keep its batches full. A pipe's next window may never come.
@@ -155,12 +155,11 @@ def _joined(
     return Window(counts, parts)
 
 
-def _saved(journal: Journal | None, totals: Counts) -> tuple[int, int]:
-    return journal.length if journal else 0, totals.sentences
-
-
-def _after(windows: Iterator[list[Item]], saved: int, items: int) -> Iterator[list[Item]]:
-    """Pass over the windows that an earlier run saved."""
-    if sum(map(len, itertools.islice(windows, saved))) != items:
+def _after(windows: Iterator[list[Item]], saved: int) -> Iterator[list[Item]]:
+    """Pass over the items that an earlier run saved. Its windows may have had another size."""
+    for window in windows:
+        if saved < len(window):
+            yield window[saved:]
+        saved = max(0, saved - len(window))
+    if saved:
         raise UsageError("cannot resume: the saved windows do not match the input")
-    return windows

@@ -42,8 +42,6 @@ NAMES = (
     *("--source-lang", "--target-lang", "--gen-subset", "--generator", "--task", "--scoring"),
     *("--langs", "--lang-pairs", "--labels", "--bpe", "--tokenizer", "--post-process"),
 )
-# These change only rounding, so shards may differ in them.
-BATCHING = ("--batch-size", "--max-tokens", "--required-batch-size-multiple", "--window-lines")
 
 
 def describe(cfg: Any) -> Settings:
@@ -51,7 +49,7 @@ def describe(cfg: Any) -> Settings:
     options, values, at_default = GenerationOptions.read(cfg.generation), {}, []
     for name, value, default in _flags(cfg):
         values[name] = value if _is_word(name) else _map_files(value, digest)
-        if _as_json(value) == _as_json(default):
+        if _as_json(values[name]) == _as_json(default):
             at_default.append(name)
     values["--input-format"] = "jsonl" if options.reads_json else "text"
     values["--output-format"] = "jsonl" if options.writes_json else "text"
@@ -81,10 +79,26 @@ def input_files(cfg: Any) -> Iterator[tuple[str, str]]:
         yield from (("the data's", str(path)) for path in _data_files(cfg, pattern, "dict*.txt"))
 
 
-def named_files(value: Any) -> list[str]:
+def piped_flag(cfg: Any) -> str | None:
+    """Return a flag that names a stream, whose content `describe` cannot record."""
+    given = [(name, value) for name, value, _ in _flags(cfg) if not _is_word(name)]
+    for name, value in [*given, ("the data", getattr(cfg.task, "data", None))]:
+        for each in map(str, value if isinstance(value, list) else [value]):
+            paths = [each, *re.split("[:,=]", each)]
+            if any(is_stream(path) and path != os.devnull for path in paths):
+                return name
+    return None
+
+
+def named_files(value: Any, folder: str | Path = "") -> list[str]:
+    """Return the files that a value names, from the working directory or from `folder`."""
+    if folder and isinstance(value, dict):
+        return [path for each in value.values() for path in named_files(each, folder)]
     found: list[str] = []
     _map_files(value, lambda path: found.append(path) or path)  # type: ignore[func-returns-value]
-    return found
+    return found + (
+        named_files(os.path.join(folder, value)) if folder and type(value) is str else []
+    )
 
 
 def _flags(cfg: Any) -> Iterator[tuple[str, Any, Any]]:

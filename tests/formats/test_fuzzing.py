@@ -99,7 +99,7 @@ def test_the_journal(tmp_path):
         signed = (b"%08x %s\n" % (zlib.crc32(each), each) for each in others)
         path.write_bytes(first + b"\n" + b"".join(signed))
         with contextlib.closing(Journal(path)) as journal:
-            journal.settings().differences(Settings({"--beam": 4}))
+            journal.job()[1].differences(Settings({"--beam": 4}))
             for each in journal.windows():
                 Counts().add(each.counts)
                 assert all(isinstance(parts, list) for parts in each.parts.values())

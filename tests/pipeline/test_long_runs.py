@@ -1,5 +1,6 @@
 """Scores, shards, ranks, running out of memory, and resuming."""
 
+import io
 import json
 import random
 import shutil
@@ -18,6 +19,7 @@ from job_runs import Jobs, in_order, intercept, lines_of
 from fairseq_plugin import UsageError
 from fairseq_plugin.cli import merge, user_dir
 from fairseq_plugin.formats.journal import Journal
+from fairseq_plugin.options.fields import flag
 
 
 @pytest.fixture
@@ -170,11 +172,78 @@ def test_resuming_a_finished_run_decodes_nothing(zoo, jobs, monkeypatch):
     intercept(monkeypatch, lambda *_: pytest.fail("decoding began"))
     assert results() == first
     assert not Path("yy.partial").exists()
-    output.write_text("damaged")
+    output.write_text("corrected by hand")
+    assert results() == (*first[:2], "corrected by hand", first[3])
+    output.unlink()
     assert results()[:3] == first[:3]
 
 
-def test_resume_refuses_any_change(zoo, jobs, monkeypatch):
+def test_a_repeated_command_goes_on_with_any_batch_size(zoo, jobs, run, monkeypatch, caplog):
+    keys = {"input_file": zoo.input, "output_file": jobs.output}
+    expected = jobs.run(input_file=zoo.input)
+    interrupt(jobs, monkeypatch, 1, **keys, window_lines=7)
+    files = ("--input-file", zoo.input, "--output-file", jobs.output)
+    run("generate", *jobs.words(), *files, "--batch-size", 2, "--window-lines", 5, "--chrf")
+    assert "resuming after 7 of 20 lines" in caplog.text
+    assert lines_of(jobs.output) == expected
+    assert list(jobs.folder.iterdir()) == [jobs.output]
+
+
+def test_a_finished_job_is_replaced_by_a_command_without_resume(zoo, jobs):
+    keys = {"input_file": zoo.input, "output_file": jobs.output}
+    jobs.run(**keys, resume=True)
+    jobs.run(**keys, beam=1)
+    assert lines_of(jobs.output) == jobs.run(input_file=zoo.input, beam=1)
+    assert list(jobs.folder.iterdir()) == [jobs.output]
+
+
+def test_a_run_on_a_pipe_is_kept_and_never_taken_for_another(zoo, jobs, monkeypatch):
+    keys = {"input_file": "-", "output_file": jobs.output, "window_lines": 4}
+    monkeypatch.setattr("sys.stdin", io.StringIO(zoo.input.read_text()))
+    interrupt(jobs, monkeypatch, 1, **keys)
+    monkeypatch.setattr("sys.stdin", io.StringIO("w1\n" * 20))
+    with pytest.raises(UsageError, match=r"--input-file is a stream, .* Its work is kept"):
+        jobs.run(**keys)
+    assert len(lines_of(jobs.folder / "out.txt.partial")) == 4
+
+
+def test_side_files_are_private_and_the_output_is_as_any_new_file(zoo, jobs, monkeypatch):
+    keys = {"reference_file": jobs.file("ref", zoo.lines["yy"]), "output_file": jobs.output}
+    interrupt(jobs, monkeypatch, 1, **keys, window_lines=4)
+    modes = {path.name: path.stat().st_mode & 0o777 for path in jobs.folder.glob("out*")}
+    assert modes == {"out.txt.partial": 0o600, "out.txt.resume": 0o600}
+    jobs.run(**keys)
+    assert jobs.output.stat().st_mode == keys["reference_file"].stat().st_mode
+
+
+@pytest.mark.parametrize("earlier", ["none", "killed", "finished"])
+def test_a_refused_command_changes_nothing_on_disk(zoo, jobs, run, monkeypatch, earlier):
+    folder = jobs.folder / "results"
+    keys = {"input_file": zoo.input, "output_file": folder / "out", "window_lines": 4}
+    keys |= {"results_path": folder / "logs", "lattice_file": folder / "lattices/all"}
+    keys |= {"search_style": "caffe2", "report_file": folder / "report"}
+    if earlier == "killed":
+        interrupt(jobs, monkeypatch, 1, **keys)
+    elif earlier == "finished":
+        jobs.run(**keys, resume=True)
+    words = [word for key, value in keys.items() for word in (flag(key), value)]
+    overlong = jobs.file("long", ["w1", "w1 " * 2000])
+
+    def on_disk():
+        return {path: path.is_file() and path.read_bytes() for path in jobs.folder.rglob("*")}
+
+    before = on_disk()
+    for bad, cause in [
+        (["--input-file", overlong], "--input-file" if earlier == "killed" else "line 2"),
+        (["--path", "missing.pt"], "missing.pt"),
+        (["--lattice-file", overlong / "x", "--plot-attention", folder / "plots"], "plot|write"),
+    ]:
+        with pytest.raises(UsageError, match=cause):
+            run("generate", *jobs.words(), *words, *bad)
+        assert on_disk() == before
+
+
+def test_another_job_is_refused_and_the_old_work_is_kept(zoo, jobs, monkeypatch):
     data, model = zoo.copy_of_data(jobs.folder), jobs.folder / "lr=1, b.pt"
     shutil.copy(zoo.path("postnorm"), model)
     words = jobs.file("words", "w1 w2\n")
@@ -186,10 +255,11 @@ def test_resume_refuses_any_change(zoo, jobs, monkeypatch):
 
     def refusal(**changes):
         with pytest.raises(UsageError) as caught:
-            jobs.run(**keys | changes, resume=True)
+            jobs.run(**keys | changes)
         return str(caught.value)
 
-    assert "changed: --seed, --max-tokens, --lenpen." in refusal(lenpen=2, max_tokens=99, seed=4)
+    assert "changed: --seed, --lenpen." in refusal(lenpen=2, max_tokens=99, seed=4, resume=True)
+    assert f"to start afresh, delete {journal} and {jobs.output}.partial" in refusal(lenpen=2)
     jobs.file("in.txt", [*zoo.lines["xx"][:-1], "w1 w1"])
     words.write_text("w1 w3\n")
     shutil.copy(zoo.path("prenorm"), model)
@@ -198,8 +268,8 @@ def test_resume_refuses_any_change(zoo, jobs, monkeypatch):
     for name in ("--input-file", "--replace-unk", "--path", "dict.xx.txt"):
         assert name in message
     assert journal.read_bytes() == saved
-    journal.write_bytes(saved.replace(b'"version": 2', b'"version": 3'))
-    assert "has format version 3" in refusal()
+    journal.write_bytes(saved.replace(b'"version": 3', b'"version": 4'))
+    assert "has format version 4" in refusal()
     with Journal(journal).file:
         assert "another run is writing" in refusal()
 
@@ -220,13 +290,13 @@ def test_kills_at_random_moments(jobs, run, real_job, caplog):
     chance, partial = random.Random(1), jobs.folder / "out.txt.partial"
     for share in sorted(chance.uniform(0.05, 0.5) for _ in range(2)):
         partial.unlink(missing_ok=True)
-        with subprocess.Popen([script("fairseq-generate"), *flags, "--resume"]) as process:
+        with subprocess.Popen([script("fairseq-generate"), *flags]) as process:
             while not (partial.exists() and partial.stat().st_size > share * len(expected)):
                 assert process.poll() is None
                 time.sleep(chance.uniform(0, 0.01))
             process.kill()
         assert process.returncode == -signal.SIGKILL
-    assert run("generate", *flags, "--resume")[-1] == score
+    assert run("generate", *flags)[-1] == score
     assert jobs.output.read_bytes() == expected
     assert "resuming after" in caplog.text
 

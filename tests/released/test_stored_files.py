@@ -1,4 +1,4 @@
-"""What the first release wrote still opens, and its flags and names are all still here."""
+"""What earlier releases wrote still opens, and their flags and names are all still here."""
 
 import json
 import shutil
@@ -60,6 +60,50 @@ def test_a_journal_with_some_of_its_windows_is_finished(run, windows):
     Path("out.jsonl").unlink()
     run("generate", *SCORED, "--resume")
     assert records("out.jsonl") == close_to(expected)
+
+
+# These jobs left the length limit at its default, which has changed since.
+DEFAULTS = tuple(word for word in JOB if word not in ("--max-len-b", 6))
+VERSION_2 = {
+    "version2/out.jsonl": (*DEFAULTS, "--reference-file", "text.yy", "--sacrebleu"),
+    "version2/renamed.txt": DEFAULTS,  # it ran under `--task text_translation`
+}
+
+
+@pytest.mark.parametrize("name", VERSION_2)
+def test_a_killed_run_of_version_2_goes_on(run, caplog, name):
+    output, journal = Path(name), Path(f"{name}.resume")
+    expected = output.read_text().splitlines()
+    journal.write_bytes(b"".join(journal.read_bytes().splitlines(keepends=True)[:2]))
+    output.write_text("an older output")
+    run("generate", *VERSION_2[name], "--output-file", name, "--batch-size", 1)
+    assert "resuming after 2 of 6 lines" in caplog.text
+    if output.suffix == ".jsonl":
+        assert records(name) == close_to(map(json.loads, expected))
+    else:
+        assert output.read_text().splitlines() == expected
+
+
+def test_a_default_of_version_1_is_known_as_one(run, caplog):
+    journal = Path("out.jsonl.resume")
+    journal.write_text(journal.read_text().replace('"--max-len-b": 6', '"--max-len-b": 200'))
+    run("generate", *VERSION_2["version2/out.jsonl"], "--output-file", "out.jsonl", "--resume")
+    assert "resuming after 6 of 6 lines" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "version2/out.jsonl"])
+def test_a_finished_output_keeps_its_corrections(run, name):
+    Path(name).write_text("corrected by hand")
+    for _ in range(2):
+        run("generate", *VERSION_2.get(name, SCORED), "--output-file", name, "--resume")
+        assert Path(name).read_text() == "corrected by hand"
+    assert Path(f"{name}.resume").stat().st_mode & 0o777 == 0o600
+
+
+def test_a_shard_of_version_2_merges_with_a_new_one(run, tool):
+    run("generate", *DEFAULTS, "--num-shards", 2, "--shard-id", 1, "--output-file", "new1.jsonl")
+    tool("merge", "version2/part0.jsonl", "new1.jsonl", "-o", "mixed.jsonl")
+    assert records("mixed.jsonl") == close_to(records("version2/out.jsonl"))
 
 
 def test_a_journal_refuses_a_later_option_only_if_it_is_set(run):

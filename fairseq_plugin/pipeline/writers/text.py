@@ -1,7 +1,6 @@
 """`--output-file`, where line N answers item N, and its plain text."""
 
 import contextlib
-import filecmp
 import os
 import sys
 from collections.abc import Iterable, Iterator
@@ -9,13 +8,15 @@ from pathlib import Path
 from typing import IO, Any
 
 from fairseq_plugin.formats import shards
-from fairseq_plugin.formats.atomic import commit, open_output, writing
+from fairseq_plugin.formats.atomic import commit, make_private, open_output, writing
 from fairseq_plugin.formats.streams import STANDARD_OUTPUT, is_stream, with_compression
 from fairseq_plugin.options import GenerationOptions
 from fairseq_plugin.pipeline.detokenizer import Answer
 from fairseq_plugin.pipeline.writers import Writer
 
-PARTIAL = ".partial"
+
+def draft_path(output: str) -> Path:
+    return Path(os.path.realpath(output) + ".partial")
 
 
 class OutputFile(Writer):
@@ -25,22 +26,24 @@ class OutputFile(Writer):
     """
 
     name = "output"
-    stream: IO[bytes]
 
     def __init__(self, options: GenerationOptions):
-        self.options, self.path, self.lines = options, options.output_file or "-", 0
+        self.options, self.path = options, options.output_file or "-"
+        self.stream: IO[bytes] | None = None
+        self.opened = contextlib.ExitStack()
 
     def write(self, parts: list[str]) -> None:
         content = "\n".join([*parts, ""]).encode()
-        self.lines += content.count(b"\n")
         with writing(self.path):
+            # The draft begins with its first lines, so that a refused run leaves an earlier one.
+            self.stream = self.stream or self.opened.enter_context(self._draft())
             self.stream.write(content)
             self.stream.flush()
 
     def files(self) -> Iterable[tuple[str, str]]:
         if is_stream(self.path):
             return ()
-        return [("--output-file", self.path), ("--output-file's draft", str(self._partial))]
+        return [("--output-file", self.path), ("--output-file's draft", str(draft_path(self.path)))]
 
     def reserve(self) -> contextlib.AbstractContextManager[Any]:
         if self.path not in STANDARD_OUTPUT:
@@ -50,35 +53,26 @@ class OutputFile(Writer):
 
     @contextlib.contextmanager
     def open(self) -> Iterator[None]:
-        if self.path in STANDARD_OUTPUT:
+        with self.opened:
+            if is_stream(self.path) and self.path not in STANDARD_OUTPUT:
+                self.stream = self.opened.enter_context(open_output(self.path))
             yield
-        else:
-            with open_output(self.path) if is_stream(self.path) else self._draft() as self.stream:
-                yield
-
-    @property
-    def _partial(self) -> Path:
-        return Path(os.path.realpath(self.path) + PARTIAL)
+            self.write([])  # an empty input has an output too
 
     @contextlib.contextmanager
     def _draft(self) -> Iterator[IO[bytes]]:
-        partial, target = self._partial, Path(os.path.realpath(self.path))
+        draft = draft_path(self.path)
         with writing(self.path):
-            try:
-                with partial.open("wb") as file, with_compression(file, self.path, "wb") as stream:
-                    if target.exists():
-                        partial.chmod(target.stat().st_mode | 0o600)  # as private as the file
-                    yield stream
-            except BaseException:
-                if not self.lines:
-                    partial.unlink(missing_ok=True)
-                raise
-            if self.options.resume and target.exists() and filecmp.cmp(partial, target, False):
-                partial.unlink()
-                return
+            draft.unlink(missing_ok=True)
+            with draft.open("wb") as file, with_compression(file, self.path, "wb") as stream:
+                usual_mode = draft.stat().st_mode
+                make_private(draft)
+                yield stream
             if shards.has_label(self.path):  # it describes the old file
                 os.unlink(self.path + shards.SUFFIX)
-            commit(partial, target)
+            if not os.path.exists(self.path) and draft.stat().st_mode != usual_mode:
+                draft.chmod(usual_mode)
+            commit(draft, Path(os.path.realpath(self.path)))
 
 
 class TextWriter(OutputFile):
