@@ -13,6 +13,7 @@ from pathlib import Path
 from benchmarks import report, suites
 from benchmarks.command import BenchmarkError
 from benchmarks.harness import WORK, Bench
+from benchmarks.inputs.shapes import SHAPES
 
 SUITES = {
     name: importlib.import_module(f"{suites.__name__}.{name}")
@@ -44,10 +45,9 @@ def parse_arguments(words: list[str] | None = None) -> argparse.Namespace:
     add("--repeats", type=positive, default=1, help="the systems take turns; figures are medians")
     add("--prepare", action="store_true", help="only make and cache what is not timed")
     add("--json", type=Path, help="also write the figures to this file")
-    add("--shared", type=Path, default=Path("../shared"), help="the reference models and corpus")
-    add("--released", type=Path, help="a checkout of the last release, with its kernels built")
     add("--data", type=Path, help="your own binarised data, with --path")
-    add("--path", help="your own checkpoint, in place of the base or big shape")
+    add("--path", help="your own checkpoint, in place of each row's own")
+    add("--shape", choices=SHAPES, help="grow the model, a small pre-norm transformer, to this")
     add("--subset", help="in place of each row's own")
     add("--sentences", type=positive, help="in place of each row's own")
     add("--batch-size", type=positive, help="in place of each row's own")
@@ -58,9 +58,6 @@ def parse_arguments(words: list[str] | None = None) -> argparse.Namespace:
     args.fairseq_flags = others
     if (args.data is None) != (args.path is None):
         parser.error("--data and --path go together")
-    # Without its kernels the release would run, slowly, and flatter every ratio.
-    if args.released and not any(args.released.glob("fairseq_plugin/kernels/native/*.so")):
-        parser.error(f"{args.released} has no kernels: run `python hatch_build.py` there")
     rows = SUITES[args.suite].ROWS
     if unknown := [name for name in args.rows or () if name not in rows]:
         parser.error(f"{args.suite} has no row {unknown[0]}: choose from {', '.join(rows)}")

@@ -1,6 +1,7 @@
 """Runs a command in a process of its own, measures it, and reads what fairseq prints."""
 
 import functools
+import logging
 import os
 import re
 import shlex
@@ -120,5 +121,5 @@ def run(command: Sequence[Word], log: Path | None = None) -> Run:
 
 def call_in_child(function: Callable[..., Result], *arguments: Any) -> Result:
     """Keep torch out of this process, since Linux starts a child's peak RSS at its parent's."""
-    with ProcessPoolExecutor(1, mp_context=get_context("spawn")) as pool:
+    with ProcessPoolExecutor(1, get_context("spawn"), logging.disable, (logging.INFO,)) as pool:
         return pool.submit(function, *arguments).result()

@@ -10,6 +10,7 @@ import traceback
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from importlib.metadata import version
 from math import nan
 from pathlib import Path
 from typing import Any, TypeVar
@@ -74,15 +75,17 @@ class Bench:
             os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(args.threads)
         self.failures: list[str] = []
         self._row = ""
+        self._inputs: dict[str, str] = {}
         self._runs: dict[tuple[Word, ...], Run] = {}
         self._best_layouts: dict[tuple[Word, ...], tuple[int, int]] = {}
 
     @property
     def method(self) -> str:
         runs = f"median of {self.args.repeats} runs" if self.args.repeats > 1 else "one run"
+        inputs = "".join(f"\n- {row}: {each}" for row, each in self._inputs.items())
         return (
             f"`python -m benchmarks {shlex.join(sys.argv[1:])}`: {self.machine.description}; "
-            f"{versions()}; {self.threads} threads; {runs}; {datetime.date.today()}"
+            f"{versions()}; {self.threads} threads; {runs}; {datetime.date.today()}\n{inputs}"
         )
 
     def measure(self, rows: dict[str, Row]) -> Results:
@@ -106,21 +109,20 @@ class Bench:
     def job(
         self, model: str, sentences: int, batch_size: int | None = 32, subset: str = "test"
     ) -> Job:
-        """Return a job on a reference model (see `reference_model`), or on the user's own."""
-        if self.args.path and model in ("base", "big"):
-            data, checkpoints = self.args.data, [Path(each) for each in self.args.path.split(":")]
-            if missing := [each for each in (data, *checkpoints) if not each.exists()]:
-                raise BenchmarkError(f"{missing[0]} does not exist")
+        """Return a job on one of our models (see `own_model`), or on the user's in its place."""
+        if self.args.path:
+            chosen = models.users_model(self.args.data, self.args.path, self.args.shape)
         else:
-            data, checkpoints = models.reference_model(self.shared(""), model)
-        sample = sample_of(data, self.args.subset or subset, self.args.sentences or sentences)
-        job = Job(sample, checkpoints, self.args.batch_size or batch_size)
+            chosen = models.own_model(self.args.shape or model)
+        self.note_inputs(chosen.description)
+        subset, sentences = self.args.subset or subset, self.args.sentences or sentences
+        sample = sample_of(chosen.data, subset, sentences)
+        job = Job(sample, chosen.checkpoints, self.args.batch_size or batch_size)
         return job.plus("--post-process", "subword_nmt")
 
-    def shared(self, name: str) -> Path:
-        if self.args.path:
-            raise Skipped("it is for the reference models")
-        return models.shared_file(self.args.shared, name)
+    def note_inputs(self, description: str) -> None:
+        """Record the model and text of this row, which are printed above the table."""
+        self._inputs.setdefault(self._row, description)
 
     def stock(self, job: Job) -> Run:
         return self.run("stock", self.command(job))
@@ -128,15 +130,6 @@ class Bench:
     def plugin(self, job: Job, *flags: Word) -> Run:
         own = [*user_dir_flags(), *flags, *shlex.split(self.args.plugin_flags)]
         return self.run(" ".join(map(str, ["plugin", *flags])), [*self.command(job), *own])
-
-    def released(self, job: Job, *flags: Word) -> Run:
-        with self._as_rival("the released plugin"):
-            if self.args.released is None:
-                raise Skipped("--released is not given")
-            environment = ["env", f"PYTHONPATH={self.args.released.resolve()}"]
-            command = [*environment, *self.command(job), *user_dir_flags(), *flags]
-            return self.run(" ".join(map(str, ["released", *flags])), command)
-        return Run()
 
     def ctranslate2(self, job: Job, precision: str = "float32") -> Run:
         """Run it as one worker of all threads, and as a worker for each. Return the faster run.
@@ -168,9 +161,8 @@ class Bench:
     def stock_output(self, job: Job) -> Run:
         """Return what stock prints, for its text alone. It is kept on disk from run to run."""
         command = self.command(job)
-        folder = cached(
-            "stock", job.checkpoints, lambda out: run(command, out / "log"), (command, versions())
-        )
+        settings = command[1:], version("torch"), version("fairseq")
+        folder = cached("stock", job.checkpoints, lambda out: run(command, out / "log"), settings)
         return Run((folder / "log").read_text(encoding="utf-8"))
 
     def command(self, job: Job) -> list[Word]:

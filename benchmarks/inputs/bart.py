@@ -6,7 +6,6 @@ Pincombe and Welsh, 2005), which comes with the gensim package.
 
 import argparse
 import json
-import logging
 import shutil
 from importlib.metadata import PackageNotFoundError, distribution
 from pathlib import Path
@@ -110,7 +109,6 @@ def logit_difference(folder: Path) -> float:
     from fairseq.data.encoders.gpt2_bpe_utils import get_encoder
     from transformers import BartForConditionalGeneration, BartTokenizer
 
-    logging.disable(logging.INFO)
     original, text = _download(), "The café's owner said on Friday that 1,200 people had come."
     words = get_encoder(folder / "vocab.json", folder / "merges.txt").encode(text)
     if BartTokenizer.from_pretrained(original)(text).input_ids != [BOS, *words, EOS]:

@@ -6,14 +6,18 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "fairseq-plugin-bench")
+from benchmarks import BUILD
+
+CACHE = Path(os.environ.get("BENCH_CACHE") or BUILD / "cache").resolve()
 
 
 def cached(
     name: str, inputs: Iterable[Path], make: Callable[[Path], object], settings: object = ""
 ) -> Path:
     """Return the folder that `make` fills, which is made again if an input or a setting changes."""
-    stamps = [(file.resolve(), file.stat().st_size, file.stat().st_mtime_ns) for file in inputs]
+    stamps = [
+        (file.resolve(), file.stat().st_size, file.stat().st_mtime_ns) for file in sorted(inputs)
+    ]
     digest = hashlib.sha256(f"{stamps}{settings}".encode()).hexdigest()
     folder = CACHE / f"{name}-{digest[:8]}"
     if not folder.exists():

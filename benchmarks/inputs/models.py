@@ -1,74 +1,46 @@
-"""The models to measure, made from the reference models and converted for CTranslate2."""
+"""The models to measure: our own, the user's, and their conversions for CTranslate2."""
 
-import re
-import shutil
-import sys
 from pathlib import Path
+from typing import NamedTuple
 
-from benchmarks.command import BenchmarkError, Skipped, Word, call_in_child, run, script
+from benchmarks.command import BenchmarkError, Skipped, Word, run, script
+from benchmarks.inputs import toys
 from benchmarks.inputs.cache import cached
 from benchmarks.inputs.sample import languages_of
-
-NLLB_LAYERS, NLLB_WORDS = 12, 256_000
-
-
-def shared_file(shared: Path, name: str) -> Path:
-    if not (shared / name).exists():
-        raise BenchmarkError(
-            f"{shared / name} is missing. The reference corpus and models are not part of the "
-            "repository: name their folder with --shared, or your own with --data and --path."
-        )
-    return (shared / name).resolve()
+from benchmarks.inputs.shapes import SHAPES, grown
 
 
-def reference_model(shared: Path, name: str) -> tuple[Path, list[Path]]:
-    """Return the data and checkpoints of a name such as `transformer:lstm`, or of a shape.
+class Model(NamedTuple):
+    data: Path
+    checkpoints: list[Path]
+    description: str
 
-    A shape is prenorm.pt grown to `base`, `base-fp16` (as it is stored), `big` or `nllb`.
+
+def own_model(name: str) -> Model:
+    """Return a model of the toy languages, or an ensemble such as `transformer:lstm`.
+
+    A name is one of `SHAPES` or of `toys.RECIPES`, and `transformer` has the small shape.
     """
-    data = shared_file(shared, "multi30k/bin")
-    shape, _, precision = name.partition("-")
-    if shape not in ("base", "big", "nllb"):
-        return data, [shared_file(shared, f"models/{each}.pt") for each in name.split(":")]
-    tool, small = shared_file(shared, "tools/widen.py"), shared_file(shared, "models/prenorm.pt")
-
-    def widen(out: Path) -> None:
-        # The tool copies the data with its permissions, and then writes to the copy.
-        (writable := out.with_name("data")).mkdir()
-        for file in data.iterdir():
-            shutil.copyfile(file, writable / file.name)
-        flags = ["--shape", shape.replace("nllb", "big"), *["--fp16"] * bool(precision)]
-        run([sys.executable, tool, small, writable, out, *flags])
-        if shape == "nllb":
-            call_in_child(_grow_to_nllb, out)
-
-    folder = cached(name, [tool, small, *sorted(data.iterdir())], widen)
-    return folder, [folder / "model.pt"]
+    checkpoints, descriptions, data = [], [], toys.corpus() / "bin"
+    for member in name.split(":"):
+        if shape := SHAPES.get("small" if member == "transformer" else member):
+            folder, checkpoint = grown(toys.trained("transformer"), data, shape)
+            descriptions.append(f"a toy transformer, grown to {shape}")
+        else:
+            folder, checkpoint = grown(toys.trained(member), data, SHAPES["small"].words)
+            descriptions.append(f"a toy {member}")
+        checkpoints.append(checkpoint)
+    return Model(folder, checkpoints, f"{' with '.join(descriptions)}, on made-up languages")
 
 
-def _grow_to_nllb(folder: Path) -> None:
-    """Repeat the last layer, which is nearly the identity, and the last, unlikely, words."""
-    import torch
-
-    torch.manual_seed(0)
-    state = torch.load(folder / "model.pt", weights_only=False)  # it was written just now
-    weights, config = state["model"], state["cfg"]["model"]
-    words = weights["decoder.embed_tokens.weight"]
-    added = NLLB_WORDS - len(words)
-    filler = words[-torch.randint(1, 10_000, (added,))] * (1 + torch.rand(added, 1) / 100)
-    words = torch.cat([words, filler])
-    for name, tensor in list(weights.items()):
-        if re.search("embed_tokens|output_projection", name):
-            weights[name] = words
-        elif (last := f".layers.{config.decoder_layers - 1}.") in name:
-            # CTranslate2 stores equal tensors once, so no two are equal.
-            for layer in range(config.decoder_layers, NLLB_LAYERS):
-                weights[name.replace(last, f".layers.{layer}.")] = tensor * (1 + layer / 512)
-    config.encoder_layers = config.decoder_layers = NLLB_LAYERS
-    torch.save(state, folder / "model.pt")
-    for dictionary in folder.glob("dict.*.txt"):
-        with dictionary.open("a", encoding="utf-8") as file:
-            file.writelines(f"more{number} 0\n" for number in range(added))
+def users_model(data: Path, path: str, shape: str | None) -> Model:
+    checkpoints = [Path(each) for each in path.split(":")]
+    if missing := [each for each in (data, *checkpoints) if not each.exists()]:
+        raise BenchmarkError(f"{missing[0]} does not exist")
+    if shape is None:
+        return Model(data, checkpoints, f"{path}, on {data}")
+    folders, members = zip(*(grown(each, data, SHAPES[shape]) for each in checkpoints), strict=True)
+    return Model(folders[0], list(members), f"{path}, grown to {SHAPES[shape]}, on {data}")
 
 
 def untrained(data: Path, flags: str) -> Path:

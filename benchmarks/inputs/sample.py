@@ -1,6 +1,5 @@
 """An evenly spread sample of a binarised subset, written as a data folder of its own."""
 
-import logging
 import shutil
 from pathlib import Path
 
@@ -40,7 +39,6 @@ def _write(data: Path, subset: str, sentences: int, out: Path) -> None:
     from fairseq.data.indexed_dataset import make_builder
     from fairseq.tasks.translation import TranslationConfig, TranslationTask
 
-    logging.disable(logging.INFO)
     # The last two default to interpolations, which only resolve inside a whole config.
     config = TranslationConfig(data=str(data), dataset_impl=None, required_seq_len_multiple=1)
     try:

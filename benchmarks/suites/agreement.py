@@ -33,8 +33,8 @@ def bart_conversion(bench: Bench) -> Iterator[Figure]:
 
 ROWS = {
     "transformer": partial(lists, "transformer", ["fast", "generic"]),
-    "prenorm": partial(lists, "prenorm", ["fast", "generic"]),
-    "transformer:prenorm": partial(lists, "transformer:prenorm", ["fast", "generic"]),
+    "postnorm": partial(lists, "postnorm", ["fast", "generic"]),
+    "transformer:postnorm": partial(lists, "transformer:postnorm", ["fast", "generic"]),
     "lstm": partial(lists, "lstm", ["auto"]),
     "transformer:lstm": partial(lists, "transformer:lstm", ["auto", "generic"]),
     "batch-sizes": batch_sizes,

@@ -1,4 +1,4 @@
-"""Beam search on a CPU, against CTranslate2 at its best, stock fairseq and the last release."""
+"""Beam search on a CPU, against CTranslate2 at its best and stock fairseq."""
 
 import sys
 from collections.abc import Iterator
@@ -25,55 +25,57 @@ PRECISIONS = {
 }
 
 
-def precision(
-    name: str, decoding: float, command: float, lines: float, bench: Bench
-) -> Iterator[Figure]:
+def precision(name: str, decoding: float, command: float, bench: Bench) -> Iterator[Figure]:
     """The base shape at batch 32. Stock is not timed here, since it takes minutes."""
-    job, (flags, backend, their_precision) = bench.job("base", 1000), PRECISIONS[name]
+    job, (flags, backend, their_precision) = bench.job("base", 640), PRECISIONS[name]
     stock, work = _stock_and_work(bench, job)
     theirs, ours = bench.ctranslate2(job, their_precision), bench.plugin(job, *flags)
     yield Figure(OVER_CTRANSLATE2, theirs.seconds / ours.seconds, low=decoding)
     yield _whole_command("CTranslate2", theirs, ours, command)
-    yield Figure("sentences a second", work.sentences / ours.seconds, DECIMAL)
-    yield _over_floor(bench, job, work, ours, backend)
-    yield Figure("lines equal to stock's in fp32", same_text(stock, ours), SHARE, low=lines)
-    yield Figure("CTranslate2's share of them", same_text(stock, theirs), SHARE)
+    if flags:
+        gain = bench.plugin(job).seconds / ours.seconds
+        yield Figure("decoding, over our fp32", gain, low=1.45 if name == "fp16" else -inf)
+    yield _rate(ours)
+    yield Figure("peak memory, MiB", ours.peak_rss / 2**20, COUNT)
+    yield _over_floor(bench, job, work, ours, backend, high=inf if flags else 1.05)
+    their_share = same_text(stock, theirs)
+    least = {"fp32": 1, "fp16": 0.98, "int8": their_share}[name]
+    yield Figure("lines equal to stock's in fp32", same_text(stock, ours), SHARE, low=least)
+    yield Figure("CTranslate2's share of them", their_share, SHARE)
     yield Figure("BLEU, less stock's", bleu(ours) - bleu(stock), "{:+.2f}", low=-0.3)
 
 
-def all_systems(model: str, sentences: int, batch_size: int, bench: Bench) -> Iterator[Figure]:
+def all_systems(
+    model: str, sentences: int, batch_size: int, goal: float, bench: Bench
+) -> Iterator[Figure]:
     job = bench.job(model, sentences, batch_size)
-    theirs, released = bench.ctranslate2(job), bench.released(job)
-    ours, stock = bench.plugin(job), bench.stock(job)
+    theirs, ours, stock = bench.ctranslate2(job), bench.plugin(job), bench.stock(job)
     yield from _against_stock(stock, ours)
+    yield Figure(OVER_CTRANSLATE2, theirs.seconds / ours.seconds, low=goal)
+
+
+def int8_one_by_one(bench: Bench) -> Iterator[Figure]:
+    job = bench.job("base", 64, batch_size=1)
+    theirs, ours = bench.ctranslate2(job, "int8"), bench.plugin(job, *PRECISIONS["int8"][0])
     yield Figure(OVER_CTRANSLATE2, theirs.seconds / ours.seconds)
-    yield _over_released(released, ours)
+    yield _rate(ours)
 
 
-def int8_against_released(sentences: int, batch_size: int, bench: Bench) -> Iterator[Figure]:
-    job, flags = bench.job("base", sentences, batch_size), PRECISIONS["int8"][0]
-    released, ours, exact = (
-        bench.released(job, *flags),
-        bench.plugin(job, *flags),
-        bench.plugin(job),
-    )
-    yield _over_released(released, ours)
-    yield Figure("lines equal to fp32's", same_text(exact, ours), SHARE)
-    yield Figure("the last release's share of them", same_text(exact, released), SHARE)
-
-
-def stored_in_fp16(bench: Bench) -> Iterator[Figure]:
-    job = bench.job("base-fp16", 32, batch_size=1)
-    released, ours = bench.released(job), bench.plugin(job)
-    yield _over_released(released, ours)
-    yield Figure("the last release's lines", same_text(released, ours), SHARE, low=1)
+def lstm(bench: Bench) -> Iterator[Figure]:
+    job = bench.job("lstm", 500)
+    ours, stock = bench.plugin(job), bench.stock(job)
+    yield from _against_stock(stock, ours, 3)
 
 
 def busy_core(bench: Bench) -> Iterator[Figure]:
-    job = bench.job("base", 64)
+    job = bench.job("base", 128)
+    theirs_alone, ours_alone = bench.ctranslate2(job), bench.plugin(job)
     with bench.with_a_busy_core():
         theirs, ours = bench.ctranslate2(job), bench.plugin(job)
-    yield Figure(OVER_CTRANSLATE2, theirs.seconds / ours.seconds, low=1)
+    their_loss = theirs.seconds / theirs_alone.seconds
+    yield Figure(OVER_CTRANSLATE2, theirs.seconds / ours.seconds)
+    yield Figure("time, over ours alone", ours.seconds / ours_alone.seconds, high=their_loss)
+    yield Figure("CTranslate2's time, over its own alone", their_loss)
 
 
 def start_up(bench: Bench) -> Iterator[Figure]:
@@ -81,7 +83,7 @@ def start_up(bench: Bench) -> Iterator[Figure]:
     ours = bench.plugin(job, "--input-file", write_lines(WORK / "one.txt", job.sources[:1]))
     bare = bench.run("the import", [sys.executable, "-c", "import fairseq_cli.generate"])
     ratio = ours.command_seconds / bare.command_seconds
-    yield Figure("time of one line, over importing `fairseq_cli.generate`", ratio, high=1.3)
+    yield Figure("time of one line, over importing `fairseq_cli.generate`", ratio, high=1.2)
 
 
 def nllb(bench: Bench) -> Iterator[Figure]:
@@ -101,10 +103,9 @@ def nllb(bench: Bench) -> Iterator[Figure]:
 
 def summaries(bench: Bench) -> Iterator[Figure]:
     job = _bart_job(bench)
-    released, ours = bench.released(job), bench.plugin(job)
+    ours = bench.plugin(job)
     # Left alone, fairseq blocks no n-grams without a CUDA extension, and writes other text.
     yield from _against_stock(bench.plugin(job, "--generator", "stock"), ours, 2.5)
-    yield _over_released(released, ours)
 
 
 def narrow_summaries(bench: Bench) -> Iterator[Figure]:
@@ -121,6 +122,7 @@ def _bart_job(bench: Bench) -> Job:
     if bench.args.path:
         raise Skipped("it is for BART")
     folder = bart.convert()
+    bench.note_inputs(f"{bart.MODEL}, on news articles")
     sample = sample_of(folder, "test", bench.args.sentences or 4)
     return Job(sample, [folder / "model.pt"], bench.args.batch_size or 4, bart.flags(folder))
 
@@ -131,14 +133,17 @@ def _stock_and_work(bench: Bench, job: Job) -> tuple[Run, floor.Work]:
     return Run(f"{lists.output} ".replace("@@ ", "")), floor.work_of(lists)
 
 
-def _over_floor(bench: Bench, job: Job, work: floor.Work, ours: Run, backend: str) -> Figure:
+def _over_floor(
+    bench: Bench, job: Job, work: floor.Work, ours: Run, backend: str, high: float = inf
+) -> Figure:
     least = bench.call(floor.seconds, job.checkpoints[0], work, job.batch_size, backend)
-    return Figure("time, over the floor", ours.seconds / least)
+    return Figure("time, over the floor", ours.seconds / least, high=high)
 
 
 def _against_stock(stock: Run, ours: Run, goal: float = -inf) -> Iterator[Figure]:
     yield Figure(OVER_STOCK, stock.seconds / ours.seconds, low=goal)
     yield _whole_command("stock", stock, ours)
+    yield _rate(ours)
     yield Figure("peak memory, MiB", ours.peak_rss / 2**20, COUNT)
     yield Figure("peak memory, over stock's", ours.peak_rss / stock.peak_rss, high=1)
     yield Figure("lines equal to stock's", same_text(stock, ours), SHARE, low=1)
@@ -149,20 +154,19 @@ def _whole_command(rival: str, theirs: Run, ours: Run, goal: float = -inf) -> Fi
     return Figure(f"whole command, over {rival}", ratio, low=goal)
 
 
-def _over_released(released: Run, ours: Run) -> Figure:
-    return Figure("decoding, over the last release", released.seconds / ours.seconds, low=1)
+def _rate(ours: Run) -> Figure:
+    return Figure("sentences a second", len(ours.texts) / ours.seconds, DECIMAL)
 
 
 ROWS = {
-    "fp32": partial(precision, "fp32", 1.15, 1.05, 1),
-    "fp16": partial(precision, "fp16", 1.7, -inf, 0.98),
-    "int8": partial(precision, "int8", 1.8, 1.35, -inf),
-    "batch-1": partial(all_systems, "base", 32, 1),
-    "batch-32": partial(all_systems, "base", 128, 32),
-    "small": partial(all_systems, "prenorm", WHOLE, 32),
-    "int8-batch-1": partial(int8_against_released, 32, 1),
-    "int8-batch-32": partial(int8_against_released, 128, 32),
-    "stored-fp16": stored_in_fp16,
+    "fp32": partial(precision, "fp32", 1.15, 1.05),
+    "fp16": partial(precision, "fp16", 1.7, -inf),
+    "int8": partial(precision, "int8", 1.8, 1.35),
+    "batch-1": partial(all_systems, "base", 32, 1, 1),
+    "batch-32": partial(all_systems, "base", 128, 32, 1),
+    "small": partial(all_systems, "small", WHOLE, 32, 1.15),
+    "int8-batch-1": int8_one_by_one,
+    "lstm": lstm,
     "busy-core": busy_core,
     "start-up": start_up,
     "nllb": nllb,
@@ -173,6 +177,7 @@ PLOTTED = {
     "batch-1": "transformer-base, batch 1",
     "batch-32": "transformer-base, batch 32",
     "small": "a small transformer, batch 32",
+    "lstm": "a small LSTM, batch 32",
     "bart": "BART-large-cnn, batch 4",
 }
 

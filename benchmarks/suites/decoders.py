@@ -1,12 +1,11 @@
-"""Searches other than the plain beam, and models other than the transformer."""
+"""Searches other than the plain beam, and convolutional models."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from math import inf
 
 from benchmarks.command import Word
-from benchmarks.harness import WHOLE, WORK, Bench, Job
+from benchmarks.harness import WHOLE, WORK, Bench
 from benchmarks.inputs.models import untrained
 from benchmarks.inputs.sample import write_lines
 from benchmarks.quality import bleu, chrf, same_nbest, same_text
@@ -25,7 +24,9 @@ def diverse(flags: tuple[Word, ...], bench: Bench) -> Iterator[Figure]:
     job = plain.plus(*flags)
     cost = bench.plugin(job).seconds / bench.plugin(plain).seconds
     yield Figure("time, over the plain beam's", cost, high=1.5)
-    yield from _against_stock(bench, job)
+    ours, stock = bench.plugin(job), bench.stock(job)
+    yield Figure("decoding, over stock", stock.seconds / ours.seconds, low=3)
+    yield Figure("lists equal to stock's", same_nbest(stock, ours), SHARE, low=0.995)
 
 
 def allowed_outputs(bench: Bench) -> Iterator[Figure]:
@@ -56,23 +57,14 @@ def minimum_bayes_risk(bench: Bench) -> Iterator[Figure]:
     yield Figure("time, over the beam's", sampled.seconds / beam.seconds)
 
 
-def lstm(bench: Bench) -> Iterator[Figure]:
-    yield from _against_stock(bench, bench.job("lstm", 500), 2.5)
-
-
 def convolutional(architecture: str, bench: Bench) -> Iterator[Figure]:
     """Random weights never end a sentence, so each has 15 tokens. They also make for near ties."""
+    bench.note_inputs(f"{architecture}, with random weights")
     job = bench.job("transformer", 64).plus("--max-len-b", 15)
     job = replace(job, checkpoints=[untrained(job.sample, f"--arch {architecture}")])
     ours, stock = bench.plugin(job), bench.stock(job)
     yield Figure("decoding, over stock", stock.seconds / ours.seconds, low=1)
     yield Figure("lines equal to stock's", same_text(stock, ours), SHARE)
-
-
-def _against_stock(bench: Bench, job: Job, goal: float = -inf) -> Iterator[Figure]:
-    ours, stock = bench.plugin(job), bench.stock(job)
-    yield Figure("decoding, over stock", stock.seconds / ours.seconds, low=goal)
-    yield Figure("lists equal to stock's", same_nbest(stock, ours), SHARE, low=0.995)
 
 
 ROWS = {
@@ -81,7 +73,6 @@ ROWS = {
     "diverse-siblings": partial(diverse, ("--diversity-rate", 0.5)),
     "allowed-outputs": allowed_outputs,
     "epsilon-mbr": minimum_bayes_risk,
-    "lstm": lstm,
     "fconv": partial(convolutional, "fconv_iwslt_de_en"),
     "lightconv": partial(convolutional, "lightconv_iwslt_de_en"),
 }

@@ -7,9 +7,9 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from benchmarks.command import Run, Word, run, script
+from benchmarks.command import Run, Skipped, Word, run, script
 from benchmarks.harness import WHOLE, WORK, Bench, Job
-from benchmarks.inputs import phrases
+from benchmarks.inputs import phrases, toys
 from benchmarks.inputs.cache import cached
 from benchmarks.inputs.sample import languages_of, lines_of, write_lines
 from benchmarks.quality import bleu, corpus_bleu
@@ -97,14 +97,16 @@ def shortlist_speed(bench: Bench) -> Iterator[Figure]:
 
 def shortlist_bleu(bench: Bench) -> Iterator[Figure]:
     """The base shape is this model widened, and translates nearly as it does."""
-    ours, plain = _with_and_without_shortlist(bench, bench.job("prenorm", WHOLE))
+    ours, plain = _with_and_without_shortlist(bench, bench.job("small", WHOLE))
     yield Figure("BLEU, less that with none", bleu(ours) - bleu(plain), "{:+.2f}", low=-0.2)
 
 
 def _with_and_without_shortlist(bench: Bench, job: Job) -> tuple[Run, Run]:
-    corpus = [bench.shared(f"multi30k/train.{language}.gz") for language in ("en", "de")]
+    if bench.args.path:
+        raise Skipped("it learns its lexicon from the made-up languages")
+    corpus = [toys.corpus() / f"train.{language}" for language in ("src", "tgt")]
     learn: list[Word] = [script("fairseq-plugin"), "lexicon", *corpus, "--output"]
-    lexicon = cached("lexicon", corpus, lambda out: run([*learn, out / "en-de"])) / "en-de"
+    lexicon = cached("lexicon", corpus, lambda out: run([*learn, out / "lexicon"])) / "lexicon"
     return bench.plugin(job, "--shortlist", lexicon), bench.plugin(job)
 
 

@@ -1,88 +1,79 @@
-"""What surrounds the model: reading, batching and writing, with a generator that costs nothing.
+"""What surrounds the model: the real command, from file to file, with a model that costs nothing.
 
-A rate is of the whole loop, from the generator's construction to the end of the command's `main`.
+A rate is of the whole command, less the time of the same command on one line. So it counts
+reading, encoding and writing, which the `Translated` line need not.
 """
 
-import itertools
-import re
-import sys
-import time
+import random
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from pathlib import Path
 
 from benchmarks.command import BenchmarkError, Run
-from benchmarks.harness import WHOLE, WORK, Bench, Job
-from benchmarks.inputs.sample import write_lines
+from benchmarks.harness import WORK, Bench, Job
+from benchmarks.inputs.cache import cached
+from benchmarks.inputs.models import untrained
+from benchmarks.inputs.sample import lines_of, sample_of, write_lines
+from benchmarks.inputs.toys import binarise
 from benchmarks.report import COUNT, Figure
 
-OUTPUT_TOKENS = 14  # about the mean of the reference model's translations
-FEW_LINES, MANY_LINES = 10_000, 100_000
+DEVICE = "cpu"
+LINES, STOCK_LINES, WORDS = 20_000, 2000, 100
+MODEL = """
+    --arch transformer --share-decoder-input-output-embed
+    --encoder-layers 1 --encoder-embed-dim 16 --encoder-ffn-embed-dim 16
+    --decoder-layers 1 --decoder-embed-dim 16 --decoder-ffn-embed-dim 16
+    --encoder-attention-heads 1 --decoder-attention-heads 1
+"""
 
 
-def lines_to(output_format: str, bench: Bench) -> Iterator[Figure]:
-    job = bench.job("transformer", WHOLE, batch_size=None)
-    stock_rate, _ = _loop(bench, "stock", job, len(job.sources))
-    runs = []
-    for count in (FEW_LINES, MANY_LINES):
-        lines = list(itertools.islice(itertools.cycle(job.sources), count))
-        files = "--input-file", write_lines(WORK / f"{count}.txt", lines)
-        own = job.plus(
-            *files, "--output-format", output_format, "--output-file", WORK / "lines.out"
-        )
-        runs.append(_loop(bench, "plugin", own, count))
-    (_, few), (rate, many) = runs
-    yield Figure("lines a second", rate, COUNT)
-    yield Figure("over stock's loop on binarised lines", rate / stock_rate)
-    yield Figure("peak memory with ten times the lines", many.peak_rss / few.peak_rss, high=1.1)
+def rate(output_format: str, bench: Bench) -> Iterator[Figure]:
+    """Stock reads no text file, so it has the easier job: binarised lines, and its own timer."""
+    job, lines = _job(bench), bench.args.sentences or LINES
+    one, many = (_translate(bench, job, count, output_format) for count in (1, lines))
+    ours = (lines - 1) / (many.command_seconds - one.command_seconds)
+    stock = len(job.sources) / bench.stock(job).seconds
+    yield Figure("sentences a second, from file to file", ours, COUNT)
+    yield Figure("the same by its `Translated` line", lines / many.seconds, COUNT)
+    yield Figure("from file to file, over stock's decoding alone", ours / stock)
 
 
-def _loop(bench: Bench, system: str, job: Job, lines: int) -> tuple[float, Run]:
-    start = f"from {__name__} import generate_for_free; generate_for_free()"
-    run = bench.run(system, [sys.executable, "-c", start, system, *bench.command(job)[1:]])
-    loop = re.search(r"^loop: ([\d.]+) s, (\d+) sentences$", run.output, re.MULTILINE)
-    if loop is None or int(loop[2]) != lines:
-        raise BenchmarkError(f"{system} did not decode all {lines:,} lines")
-    return lines / float(loop[1]), run
+def memory(bench: Bench) -> Iterator[Figure]:
+    job, lines = _job(bench), bench.args.sentences or LINES
+    few, many = (_translate(bench, job, count, "text") for count in (lines, 5 * lines))
+    yield Figure("peak memory with five times the lines", many.peak_rss / few.peak_rss, high=1.1)
 
 
-def generate_for_free() -> None:
-    """The measured process. Its arguments are `stock` or `plugin`, and then fairseq's."""
-    import torch
-    from fairseq.tasks.translation import TranslationTask
-    from fairseq_cli import generate
+def _job(bench: Bench) -> Job:
+    def write(out: Path) -> None:
+        for name in ("train.src", "train.tgt", "test.src", "test.tgt"):
+            write_lines(out / name, _random_lines(STOCK_LINES))
+        binarise(out, ["train", "test"])
 
-    class FreeGenerator:
-        eos = 2
-
-        def __init__(self) -> None:
-            self.started, self.sentences = time.perf_counter(), 0
-            self.hypothesis = {
-                "tokens": torch.tensor([*range(100, 100 + OUTPUT_TOKENS), self.eos]),
-                "score": torch.tensor(-0.5),
-                "positional_scores": torch.zeros(OUTPUT_TOKENS + 1),
-                "alignment": None,
-            }
-
-        def generate(self, models: Any, sample: Any, **unused: Any) -> list[list[Any]]:
-            self.sentences += len(sample["id"])
-            return [[self.hypothesis]] * len(sample["id"])
-
-    built = []
-
-    def build_generator(*unused: Any, **also_unused: Any) -> FreeGenerator:
-        built.append(FreeGenerator())
-        return built[0]
-
-    TranslationTask.build_generator = build_generator
-    if sys.argv.pop(1) == "plugin":
-        import fairseq_plugin
-
-        fairseq_plugin.enable()
-        sys.argv += ["--generator", "stock"]
-    generate.cli_main()
-    seconds = time.perf_counter() - built[0].started
-    print(f"loop: {seconds:.4f} s, {built[0].sentences} sentences", file=sys.stderr)
+    bench.note_inputs("one layer of width 16 with random weights, on lines of 10 to 45 words")
+    data = cached("random-lines", [], write, (STOCK_LINES, WORDS)) / "bin"
+    sample = sample_of(data, "test", min(STOCK_LINES, bench.args.sentences or LINES))
+    flags = "--beam", 2, "--match-source-len"
+    return Job(sample, [untrained(data, MODEL)], bench.args.batch_size, flags)
 
 
-ROWS = {"text": partial(lines_to, "text"), "jsonl": partial(lines_to, "jsonl")}
+def _random_lines(count: int) -> list[str]:
+    draw, words = random.Random(1), [f"w{number}" for number in range(WORDS)]
+    return [" ".join(draw.choices(words, k=draw.randint(10, 45))) for _ in range(count)]
+
+
+def _translate(bench: Bench, job: Job, count: int, output_format: str) -> Run:
+    source = write_lines(WORK / "pipeline" / f"{count}.txt", _random_lines(count))
+    output = source.with_suffix(f".out.{output_format}")
+    files = "--input-file", source, "--output-file", output, "--output-format", output_format
+    finished = bench.plugin(job.plus(*files))
+    if sum(map(bool, lines_of(output))) != count:
+        raise BenchmarkError(f"{output} does not have {count:,} translations")
+    return finished
+
+
+ROWS = {
+    "free-model": partial(rate, "text"),
+    "free-model-jsonl": partial(rate, "jsonl"),
+    "memory": memory,
+}

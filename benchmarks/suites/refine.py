@@ -31,7 +31,7 @@ ROWS = {
     **{f"cmlm-lengths-{k}/{n}": cmlm(k, n) for k in (1, 5) for n in (0, 2, 4, 9)},
     "cmlm-likeliest-lengths/4": cmlm(5, 4, "--length-beam likeliest"),
     "cmlm-mbr/4": cmlm(5, 4, "--rerank-mbr"),
-    "cmlm-reranked/4": cmlm(5, 4, "--iter-decode-with-external-reranker", "cmlm:prenorm"),
+    "cmlm-reranked/4": cmlm(5, 4, "--iter-decode-with-external-reranker", "cmlm:transformer"),
     **{f"beam/{k}": partial(decode, "transformer", f"--beam {k}", False) for k in (1, 5)},
 }
 PLOTTED = list(ROWS)

@@ -1,4 +1,4 @@
-"""The jobs that take one pass over given tokens: scoring, reranking, perplexity and prompts."""
+"""The jobs that take one pass over given tokens: scoring, perplexity and prompts."""
 
 import re
 import shutil
@@ -33,14 +33,6 @@ def references_in_int8(bench: Bench) -> Iterator[Figure]:
     yield Figure("scoring, over CTranslate2 in int8", in_int8.seconds / ours.seconds)
 
 
-def reranker(bench: Bench) -> Iterator[Figure]:
-    flags = "--task translation_lev --iter-decode-max-iter 0 --iter-decode-with-beam 5"
-    job = bench.job("cmlm:prenorm", 320).plus(
-        *flags.split(), "--iter-decode-with-external-reranker"
-    )
-    yield from _against_released(bench, job, 1)
-
-
 def perplexity(bench: Bench) -> Iterator[Figure]:
     job = _language_model_job(bench, "fairseq-eval-lm", "--tokens-per-sample", "128")
     ours, stock = bench.plugin(job), bench.stock(job)
@@ -50,28 +42,25 @@ def perplexity(bench: Bench) -> Iterator[Figure]:
 
 
 def prompt(bench: Bench) -> Iterator[Figure]:
+    bench.note_inputs("a language model of the base shape, with random weights")
     words = " ".join(bench.job("transformer", WHOLE).references).split()
     starts = range(0, PROMPTS * PROMPT_TOKENS, PROMPT_TOKENS)
     lines = [" ".join(words[start : start + PROMPT_TOKENS]) for start in starts]
     flags = ["--task", "language_modeling", "--input", str(write_lines(WORK / "prompts", lines))]
     flags += ["--buffer-size", "32", "--max-len-b", str(PROMPT_TOKENS + 5)]
-    yield from _against_released(
-        bench, _language_model_job(bench, "fairseq-interactive", *flags), 5
-    )
+    job = _language_model_job(bench, "fairseq-interactive", *flags)
+    ours, stock = bench.plugin(job), bench.stock(job)
+    yield Figure("decoding, over stock", stock.seconds / ours.seconds)
+    yield Figure("lines equal to stock's", same_text(stock, ours), SHARE)
 
 
 def _scoring_job(bench: Bench) -> Job:
-    return bench.job("base", WHOLE).plus("--score-reference")
-
-
-def _against_released(bench: Bench, job: Job, goal: float) -> Iterator[Figure]:
-    released, ours = bench.released(job), bench.plugin(job)
-    yield Figure("decoding, over the last release", released.seconds / ours.seconds, low=goal)
-    yield Figure("the last release's lines", same_text(released, ours), SHARE, low=0.995)
+    return bench.job("base", 640).plus("--score-reference")
 
 
 def _language_model_job(bench: Bench, program: str, *flags: str) -> Job:
     """Return a job on a language model of the base shape. Its weights do not change its cost."""
+    bench.note_inputs("a language model of the base shape, with random weights")
     sample = bench.job("base", 500).sample
     source, target = languages_of(sample)
 
@@ -94,7 +83,6 @@ def _perplexity(run: Run) -> float:
 ROWS = {
     "references": references,
     "references-int8": references_in_int8,
-    "reranker": reranker,
     "eval-lm": perplexity,
     "prompt": prompt,
 }

@@ -1,16 +1,18 @@
-"""wav2vec2-base-960h on LibriSpeech clips: frame scores, MP3, long recordings and a beam search."""
+"""A CTC model of yours on English clips: frame scores, MP3, long recordings and a beam search.
+
+`--data` is a folder of 16 kHz FLAC clips, with their transcripts in a Kaldi table named `text`.
+`--path` is the checkpoint, with its dict.ltr.txt beside it.
+"""
 
 import json
 import re
-import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.command import Run, Word, run
+from benchmarks.command import Run, Skipped, Word
 from benchmarks.harness import WORK, Bench, Job
 from benchmarks.inputs import speech
-from benchmarks.inputs.cache import cached
 from benchmarks.inputs.sample import lines_of, write_lines
 from benchmarks.report import COUNT, DECIMAL, SHARE, Figure
 
@@ -21,7 +23,7 @@ SEARCH = ("--beam", 100, "--lm-weight", 1, "--word-score", 1)
 
 
 def frame_scores(bench: Bench) -> Iterator[Figure]:
-    model, clips = _model(bench), _clips(bench)
+    clips, model = _clips(bench), Path(bench.args.path)
     ours, folder = _write_scores(bench, copies=1)
     plain, difference = bench.call(_plain_loop, model, clips, folder / "scores.scp", bench.on_gpu)
     factor = _real_time_factor(ours)
@@ -38,7 +40,7 @@ def memory(bench: Bench) -> Iterator[Figure]:
 
 def mp3(bench: Bench) -> Iterator[Figure]:
     converted = _transcribe(bench, speech.as_stereo_mp3(_clips(bench)))[0]
-    wer = _wer(_transcribe(bench, bench.shared("librispeech"))[0])
+    wer = _wer(_transcribe(bench, _folder(bench))[0])
     yield Figure("WER of the FLACs", wer, DECIMAL)
     yield Figure("WER as 44.1 kHz stereo MP3", _wer(converted), DECIMAL, high=wer + POINTS_OF_WER)
 
@@ -54,8 +56,8 @@ def hundred_minutes(bench: Bench) -> Iterator[Figure]:
 
 
 def beam_search(bench: Bench) -> Iterator[Figure]:
+    clips, (recording, _) = _folder(bench), speech.joined(_clips(bench), 10)
     flags = ("--lm-path", speech.language_model(), *SEARCH)
-    clips, (recording, _) = bench.shared("librispeech"), speech.joined(_clips(bench), 10)
     for name, folder in {"the clips": clips, "ten minutes": recording}.items():
         greedy, beam = (_transcribe(bench, folder, *each)[0] for each in ((), flags))
         yield Figure(f"{name}: WER of greedy", _wer(greedy), DECIMAL)
@@ -70,7 +72,7 @@ def _long_recording(bench: Bench, minutes: int) -> Iterator[Figure]:
 
     folder, spoken = speech.joined(_clips(bench), minutes)
     ours, output = _transcribe(bench, folder)
-    wer = _wer(_transcribe(bench, bench.shared("librispeech"))[0])
+    wer = _wer(_transcribe(bench, _folder(bench))[0])
     yield Figure("real-time factor", _real_time_factor(ours), FACTOR)
     yield Figure("CPU seconds for a second of audio", ours.cpu_seconds / spoken[-1].end, FACTOR)
     yield Figure("peak memory, MiB", ours.peak_rss / 2**20, COUNT)
@@ -87,10 +89,10 @@ def _long_recording(bench: Bench, minutes: int) -> Iterator[Figure]:
 
 def _transcribe(bench: Bench, folder: Path, *flags: Word) -> tuple[Run, Path]:
     """Return the run, and its JSON output."""
-    model = _model(bench)
+    model = Path(bench.args.path)
     output = WORK / "speech" / f"{folder.name}-{'search' if flags else 'greedy'}.jsonl"
-    job = Job(folder, [model / "model.pt"], bench.args.batch_size, ("--quiet", *flags))
-    job = job.plus("--dictionary", model / "dict.ltr.txt", "--output-file", output)
+    job = Job(folder, [model], bench.args.batch_size, ("--quiet", *flags))
+    job = job.plus("--dictionary", model.with_name("dict.ltr.txt"), "--output-file", output)
     return bench.plugin(job), output
 
 
@@ -102,17 +104,19 @@ def _wer(finished: Run) -> float:
     return float(re.findall(r"WER ([\d.]+)", finished.output)[0])
 
 
-def _model(bench: Bench) -> Path:
-    tool = bench.shared("tools/wav2vec2_to_fairseq.py")
-    return cached("wav2vec2-base-960h", [tool], lambda out: run([sys.executable, tool, out]))
+def _folder(bench: Bench) -> Path:
+    if not bench.args.path:
+        raise Skipped("it needs your clips and speech model, as --data and --path")
+    bench.note_inputs(f"{bench.args.path}, on {bench.args.data}")
+    return bench.args.data.resolve()
 
 
 def _clips(bench: Bench) -> list[Path]:
-    return sorted(bench.shared("librispeech").glob("*.flac"))[: bench.args.sentences]
+    return sorted(_folder(bench).glob("*.flac"))[: bench.args.sentences]
 
 
 def _write_scores(bench: Bench, copies: int) -> tuple[Run, Path]:
-    model, clips, folder = _model(bench), _clips(bench), WORK / "speech" / str(copies)
+    clips, model, folder = _clips(bench), Path(bench.args.path), WORK / "speech" / str(copies)
     write_lines(folder / "wav.scp", [f"{clip.stem} {clip}" for clip in clips])
     # Each copy starts a little later, since new lengths are what would fill any cache.
     segments = [
@@ -121,13 +125,13 @@ def _write_scores(bench: Bench, copies: int) -> tuple[Run, Path]:
         for clip in clips
     ]
     write_lines(folder / "segments", segments)
-    job = Job(folder, [model / "model.pt"], bench.args.batch_size, ("--task", "kaldi_speech"))
-    job = job.plus("--dictionary", model / "dict.ltr.txt", "--generator", "logprobs")
+    job = Job(folder, [model], bench.args.batch_size, ("--task", "kaldi_speech"))
+    job = job.plus("--dictionary", model.with_name("dict.ltr.txt"), "--generator", "logprobs")
     job = job.plus("--wspecifier", f"ark,scp:{folder}/scores.ark,{folder}/scores.scp")
     return bench.plugin(job), folder
 
 
-def _plain_loop(folder: Path, clips: list[Path], table: Path, on_gpu: bool) -> tuple[float, float]:
+def _plain_loop(path: Path, clips: list[Path], table: Path, on_gpu: bool) -> tuple[float, float]:
     """Return the model's real-time factor, and the largest difference from the table's scores."""
     import soundfile
     import torch
@@ -136,7 +140,7 @@ def _plain_loop(folder: Path, clips: list[Path], table: Path, on_gpu: bool) -> t
     from fairseq_plugin.speech.kaldi import matrices as kaldi_matrices
 
     (model,), cfg, _ = checkpoint_utils.load_model_ensemble_and_task(
-        [str(folder / "model.pt")], {"data": str(folder)}
+        [str(path)], {"data": str(path.parent)}
     )
     device = "cuda" if on_gpu else "cpu"
     model.to(device).prepare_for_inference_(cfg)

@@ -12,7 +12,7 @@ from benchmarks import floor, harness, report
 from benchmarks.__main__ import SUITES, parse_arguments
 from benchmarks.command import BenchmarkError, Hypothesis, Run, Skipped, run
 from benchmarks.ctranslate2_driver import post_process
-from benchmarks.inputs import phrases
+from benchmarks.inputs import phrases, shapes
 from benchmarks.inputs.sample import spread
 from benchmarks.machine import Machine
 from benchmarks.quality import bleu, same_nbest, same_text
@@ -228,3 +228,57 @@ def test_phrases_are_counted_as_whole_words():
     assert phrases.count_listed(["a@@ b c@@ d"], ["d", "a@@ b cd"]) == 1
     assert phrases.count_present(["a bc d", "a b"], [["a b", "bc d"], ["a b", "d"]]) == 2
     assert phrases.count_listed(["a b a b", "ab c"], {"a b", "b", "b c", "a b a b"}) == 5
+
+
+def small_checkpoint(folder, **settings):
+    import torch
+    from fairseq.data import Dictionary
+    from fairseq.models.transformer import TransformerModel, base_architecture
+
+    torch.manual_seed(0)
+    args = Namespace(arch="transformer", task="translation", criterion="cross_entropy", **settings)
+    vars(args).update(source_lang="a", target_lang="b", data=str(folder))
+    vars(args).update(encoder_embed_dim=8, encoder_ffn_embed_dim=12)
+    for stack in shapes.STACKS:
+        vars(args).update({f"{stack}_layers": 1, f"{stack}_attention_heads": 2})
+        vars(args).setdefault(f"{stack}_normalize_before", True)
+    base_architecture(args)
+    for language in "ab":
+        (folder / f"dict.{language}.txt").write_text("".join(f"w{n} 1\n" for n in range(8)))
+    words = Dictionary.load(str(folder / "dict.a.txt"))
+    task = Namespace(source_dictionary=words, target_dictionary=words)
+    model = TransformerModel.build_model(args, task).eval()
+    for parameter in model.parameters():
+        parameter.data.normal_(std=0.5)
+    history = {"criterion_name": "", "optimizer_name": "", "lr_scheduler_state": {}}
+    state = {"optimizer_history": [history | {"num_updates": 0}], "extra_state": {}}
+    torch.save({"args": args, "model": model.state_dict(), **state}, folder / "model.pt")
+    return model
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"share_all_embeddings": True, "encoder_learned_pos": True, "decoder_learned_pos": True}],
+)
+def test_a_grown_model_gives_the_small_ones_logits(settings, tmp_path):
+    import torch
+    from fairseq.checkpoint_utils import load_model_ensemble
+
+    small, out = small_checkpoint(tmp_path, **settings), tmp_path / "out"
+    out.mkdir()
+    shapes.write_grown(tmp_path / "model.pt", tmp_path, shapes.Shape(3, 48, 4, 24, 40), out)
+    [large], _ = load_model_ensemble([str(out / "model.pt")], {"data": str(out)})
+    inputs = torch.tensor([[5, 9, 4, 2]]), torch.tensor([4]), torch.tensor([[2, 7, 6]])
+    logits = large.eval()(*inputs)[0]
+    assert (len(large.decoder.layers), large.decoder.embed_dim, logits.size(-1)) == (3, 48, 40)
+    torch.testing.assert_close(logits[..., :12], small(*inputs)[0], atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("settings", "width", "message"),
+    [({"encoder_normalize_before": False}, 48, "pre-norm"), ({}, 40, "do not divide")],
+)
+def test_a_model_that_would_change_is_not_grown(settings, width, message, tmp_path):
+    small_checkpoint(tmp_path, **settings)
+    with pytest.raises(BenchmarkError, match=message):
+        shapes.write_grown(tmp_path / "model.pt", tmp_path, shapes.Shape(3, width, 4, 24, 40), None)
