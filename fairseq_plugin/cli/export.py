@@ -24,7 +24,7 @@ FORMAT_VERSION = 1
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("data", metavar="DICT_DIR", help="the folder with the models' dictionaries")
-    add("--path", required=True, help="checkpoints, joined by colons")
+    add("--path", required=True, help="checkpoints, joined by colons, or their folder")
     add("-s", "--source-lang", help="if neither the checkpoints nor binarised data name it")
     add("-t", "--target-lang", help="likewise")
     add("--output-dir", required=True, type=Path, help="a new or empty folder")
@@ -44,7 +44,7 @@ def run(arguments: argparse.Namespace) -> None:
     settings = {key: vars(arguments)[key] for key in ("data", "source_lang", "target_lang")}
     overrides = {key: value for key, value in settings.items() if value}
     overrides["eval_bleu"] = False  # or the task would build its tokeniser and its generator
-    models = [_load(path, overrides) for path in arguments.path.split(os.pathsep)]
+    models = [_load(path, overrides) for path in checkpoints.files_of(arguments.path)]
     encoder = EnsembleEncoder(models)
     step = StatelessStep(models, arguments.beam, arguments.record_attention)
     source, target = models[0].encoder.dictionary, models[0].decoder.dictionary

@@ -7,6 +7,7 @@ from typing import Any
 
 from fairseq import utils
 from fairseq.data.multilingual.multilingual_data_manager import MultilingualDatasetManager
+from fairseq.tasks.translation_multi_simple_epoch import TranslationMultiSimpleEpochTask
 
 from fairseq_plugin.errors import UsageError
 
@@ -45,6 +46,15 @@ def apply() -> bool:
                     dictionary.add_symbol(symbol)
         return languages, dictionaries, training
 
+    def build_hiding_tags(task: Any, *args: Any, **kwargs: Any) -> Any:
+        generator, known = build_generator(task, *args, **kwargs), task.target_dictionary
+        tags = {known.index(each) for each in _symbols(task.args) if each in DATA_SOURCE_TAGS}
+        if tags := tags - {known.unk()}:
+            generator.symbols_to_strip_from_output = generator.symbols_to_strip_from_output | tags
+        return generator
+
+    build_generator = TranslationMultiSimpleEpochTask.build_generator
+    TranslationMultiSimpleEpochTask.build_generator = build_hiding_tags
     MultilingualDatasetManager.add_args = staticmethod(add_nllb_args)
     MultilingualDatasetManager.prepare = classmethod(prepare_with_tags)
     return True

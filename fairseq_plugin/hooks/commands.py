@@ -5,6 +5,7 @@ import functools
 import gc
 import importlib
 import logging
+import os
 import sys
 from argparse import ArgumentParser, Namespace
 from importlib.machinery import ModuleSpec, PathFinder
@@ -17,7 +18,7 @@ from fairseq import utils
 from fairseq_plugin.errors import UsageError, as_usage_error, drop_unwritten_output, error_line
 from fairseq_plugin.generators.scoring import build_lm_scorer
 from fairseq_plugin.hooks.config import config_of
-from fairseq_plugin.loading import speech_choice
+from fairseq_plugin.loading import checkpoints, folders, speech_choice
 from fairseq_plugin.notices import ignore_fairseqs_warnings, warn
 from fairseq_plugin.speech import task as speech_task
 
@@ -65,12 +66,29 @@ def _take_over(module: ModuleType) -> None:
         vars(module)["main"] = functools.partial(_drive, DRIVERS[name])
     if name == EVAL_LM:
         vars(module)["SequenceScorer"] = build_lm_scorer
+        vars(module).setdefault("_stock_main", module.main)
+        vars(module)["main"] = functools.partial(_evaluate_lm, module.__name__)
     if name == "fairseq_cli.generate":  # for a script that took fairseq's `main` before `enable`
         vars(module)["_main"] = lambda cfg, _: _drive(DRIVERS[name], cfg)
 
 
 def _drive(driver: str, cfg: Any) -> Any:
     return importlib.import_module(driver).main(cfg)
+
+
+def _evaluate_lm(module_name: str, cfg: Any, **kwargs: Any) -> Any:
+    """Run fairseq's own driver. Its module is named, so that a spawned process can find it too."""
+    module, cfg = importlib.import_module(module_name), as_config(cfg)
+    folders.open_path(cfg)
+    try:
+        return getattr(module, "_stock_main", module.main)(cfg, **kwargs)
+    except Exception as error:
+        path, _, names, _ = checkpoints.peek(cfg)
+        checkpoints.forget_preview()
+        if all(any(part in name for name in names) for part in ("encoder.", "decoder.embed")):
+            advice = "score it with fairseq-generate --score-reference"
+            raise UsageError(f"{path} has an encoder, so it is no language model: {advice}") from error
+        raise
 
 
 class _CommandFinder:
@@ -103,7 +121,13 @@ def prepare_process() -> None:
 def _parse(parse: Any, parser: ArgumentParser, *args: Any, **kwargs: Any) -> Any:
     for _ in range(len(_half_imported)):
         _take_over(_half_imported.pop(0))
-    _choose_task(parser, args[0] if args else kwargs.get("input_args"))
+    words = args[0] if args else kwargs.get("input_args")
+    if parser.get_default("generator"):  # It is the parser of a command that decodes.
+        known, others = parser.parse_known_args(words)
+        _choose_task(parser, known, others)
+        if os.path.isdir(known.path or "") and len(args) < 4:
+            own = kwargs.get("modify_parser")
+            kwargs["modify_parser"] = functools.partial(_default_data, known.path, own)
     try:
         return parse(parser, *args, **kwargs)
     except ValueError as error:
@@ -113,13 +137,20 @@ def _parse(parse: Any, parser: ArgumentParser, *args: Any, **kwargs: Any) -> Any
         raise
 
 
-def _choose_task(parser: ArgumentParser, words: list[str] | None) -> None:
+def _choose_task(parser: ArgumentParser, known: Namespace, others: list[str]) -> None:
     """Let a speech checkpoint choose fairseq-generate's default task, whose flags come with it."""
-    if parser.get_default("generator") and parser.get_default("buffer_size") is None:
-        known, others = parser.parse_known_args(words)
-        given = known.path, known.model_overrides, others
-        if known.task == "translation" and speech_choice.is_speech_run(*given):
-            parser.set_defaults(task=speech_task.NAME)
+    is_open = known.task == "translation" and parser.get_default("buffer_size") is None
+    if is_open and speech_choice.is_speech_run(known.path, known.model_overrides, others):
+        parser.set_defaults(task=speech_task.NAME)
+
+
+def _default_data(folder: str, modify_parser: Any, parser: ArgumentParser) -> None:
+    """Let a model's folder be the data folder too, which the task's flags would require."""
+    if modify_parser:
+        modify_parser(parser)
+    for action in parser._actions:
+        if action.dest == "data":
+            action.required, action.default = False, folder
 
 
 def _report_in_one_line(

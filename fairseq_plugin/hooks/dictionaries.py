@@ -1,4 +1,7 @@
-"""Reads dictionary files as editors save them: fairseq makes a BOM part of the first word."""
+"""Reads dictionary files as editors save them, and as Meta ships them.
+
+fairseq makes a BOM part of the first word, and wants a copy of `dict.txt` for each language.
+"""
 
 import io
 import itertools
@@ -11,6 +14,7 @@ from fairseq.file_io import PathManager
 
 from fairseq_plugin.errors import UsageError
 
+OWN = "dict.*.txt"
 # A token may itself be a space, or be empty.
 ENTRY = re.compile(r"(.+?|)[ \t]+([-+]?\d+)(?:[ \t]+(#fairseq:overwrite))?\s*")
 PLAIN_ENTRY = re.compile(r"^(\S+) (\d+)$", re.MULTILINE)
@@ -24,7 +28,7 @@ def install() -> None:
         if not isinstance(file, str) or type(dictionary)._load_meta is not Dictionary._load_meta:
             return add_from_file(dictionary, file)
         try:
-            text = Path(PathManager.get_local_path(file)).read_text(encoding="utf-8-sig")
+            text = _own_or_shared(Path(PathManager.get_local_path(file))).read_text("utf-8-sig")
             if _add_all_at_once(dictionary, text):
                 return None
             lines = enumerate(io.StringIO(text), 1)
@@ -36,6 +40,13 @@ def install() -> None:
             raise UsageError(f"{file}: {duplicate}") from None
 
     Dictionary.add_from_file = add_from_tidied_file
+
+
+def _own_or_shared(path: Path) -> Path:
+    """Return `dict.txt` for a language's dictionary, in a folder where no language has one."""
+    shared = path.with_name("dict.txt")
+    is_shared = path.match(OWN) and shared.exists() and not any(path.parent.glob(OWN))
+    return shared if is_shared else path
 
 
 def _add_all_at_once(dictionary: Dictionary, text: str) -> bool:

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import glob
 import os
 import re
 import traceback
@@ -14,7 +15,7 @@ from fairseq import checkpoint_utils, utils
 from fairseq.dataclass.configs import CheckpointConfig
 from fairseq.file_io import PathManager
 
-from fairseq_plugin.compat import nllb_task
+from fairseq_plugin.compat import nllb_task, unknown_choices
 from fairseq_plugin.errors import UsageError, as_usage_error
 from fairseq_plugin.loading.quick_load import quick_load
 
@@ -25,6 +26,8 @@ STALE_COPIES = ("in_proj_weight", "out_proj_weight", "fc1_weight", "fc2_weight")
 EMBEDDING_MISMATCH = re.compile(
     r"size mismatch for (\S*)embed_tokens\.weight:.*?Size\(\[(\d+), (\d+).*?Size\(\[(\d+), \3\]"
 )
+# The checkpoints of a published ensemble, as in `model1.pt` or `wmt18.model1.pt`.
+MEMBER = re.compile(r"(.*model)\d+\.pt")
 
 State = dict[str, Any]  # a checkpoint as fairseq reads it
 Mend = Callable[[State, str], None]  # changes the state of a path, before its model is built
@@ -38,17 +41,25 @@ class Preview(NamedTuple):
     path: str
     cfg: Any
     shapes: dict[str, tuple[int, ...]]  # of its weights, by name
+    has_dictionary: bool  # whether it stores its own, as most speech models do
+
+
+def files_of(paths: str) -> list[str]:
+    """Return the checkpoints that `--path` names. A folder stands for those that it holds."""
+    parts = utils.split_paths(paths)
+    return [file for part in parts for file in (_inside(part) if os.path.isdir(part) else [part])]
 
 
 def peek(cfg: Any) -> Preview:
     """Read the first checkpoint of `--path`, and keep it for `load_models`."""
-    path, overrides = utils.split_paths(cfg.common_eval.path)[0], model_overrides(cfg)
+    path, overrides = files_of(cfg.common_eval.path)[0], model_overrides(cfg)
     with _explaining(path):
         file = _first_file(path, cfg.checkpoint)
         state = _read(file, overrides)
         _previewed[_identity(file, overrides)] = state
         shapes = {name: tuple(getattr(each, "shape", ())) for name, each in state["model"].items()}
-    return Preview(path, state["cfg"], shapes)
+    has_dictionary = "adapter" in state or "target_dictionary" in (state.get("task_state") or {})
+    return Preview(path, state["cfg"], shapes, has_dictionary)
 
 
 def forget_preview() -> None:
@@ -79,6 +90,21 @@ def language_model(path: str, task: Any, overrides: dict[str, Any]) -> Any:
     if path not in loaded:
         loaded[path] = _load_language_model(path, task, overrides)
     return loaded[path]
+
+
+def _inside(folder: str) -> list[str]:
+    names = sorted(glob.glob("*.pt", root_dir=folder))
+    if not names:
+        raise UsageError(f"there is no checkpoint in {folder}: no file's name ends in .pt")
+    if "checkpoint_best.pt" in names and all(name.startswith("checkpoint") for name in names):
+        names = ["checkpoint_best.pt"]
+    stems = {member and member[1] for member in map(MEMBER.fullmatch, names)}
+    if len(names) > 1 and (len(stems) > 1 or None in stems):
+        raise UsageError(
+            f"{folder} holds several checkpoints ({', '.join(names)}): "
+            "name one as --path, or give it a folder of its own"
+        )
+    return [os.path.join(folder, name) for name in names]
 
 
 def _load_language_model(path: str, task: Any, overrides: dict[str, Any]) -> Any:
@@ -137,6 +163,7 @@ def _read(file: str, overrides: dict[str, Any]) -> State:
         state = checkpoint_utils.load_checkpoint_to_cpu(file, overrides or None)
         if state.get("cfg") is None:
             raise UsageError(f"{file} stores no config, so it is not a whole fairseq checkpoint")
+        unknown_choices.refuse(file, "architecture", unknown_choices.architecture(state["cfg"]))
         state["args"] = None  # or fairseq would convert an old checkpoint's to `cfg` once more
     return state
 
@@ -163,7 +190,11 @@ def _explain(path: str, error: Exception) -> str:
     if str(error).startswith("Model file not found"):
         return f"there is no checkpoint at {str(error).partition(': ')[2]}"
     functions = {frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)}
-    if "load_checkpoint_to_cpu" in functions and "convert_namespace_to_omegaconf" not in functions:
+    is_unread = "load_checkpoint_to_cpu" in functions
+    is_unread &= functions.isdisjoint(("convert_namespace_to_omegaconf", "overwrite_args_by_name"))
+    if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
+        return f"there is not enough memory to load {path}"
+    if is_unread and not isinstance(error, ImportError):
         return f"{path} is damaged, or is not a fairseq checkpoint"
     if mismatch := EMBEDDING_MISMATCH.search(str(error)):
         part, trained, _, given = mismatch.groups()
@@ -174,9 +205,7 @@ def _explain(path: str, error: Exception) -> str:
         )
     if "joined dictionary" in str(error):
         return f"{path} was trained with one joined dictionary, but the data folder's two differ"
-    if name := re.search(r"Requested model type: (\S+)", str(error)):
-        return f"{path} is a {name[1]}, which fairseq does not know: is its user-dir missing?"
-    return f"cannot load {path}; was it trained with another --task? {error!r:.300}"
+    return f"cannot load {path}: {error!r:.300}"
 
 
 def _verify(path: str) -> None:

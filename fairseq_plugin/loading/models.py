@@ -15,20 +15,20 @@ from fairseq_plugin.engine import samples
 from fairseq_plugin.errors import UsageError, as_usage_error
 from fairseq_plugin.generators import ctc
 from fairseq_plugin.kernels.cores import fit_threads
-from fairseq_plugin.loading import checkpoints, speech_checkpoints, stored_task
-from fairseq_plugin.loading.text_task import TextTranslationTask
+from fairseq_plugin.loading import bart_task, checkpoints, folders, speech_checkpoints, stored_task
 from fairseq_plugin.notices import warn
 from fairseq_plugin.options import GenerationOptions
 from fairseq_plugin.options.fields import flag
 
 
 class LoadedModels:
-    """A command's task and models. It completes `cfg.task` from the first checkpoint."""
+    """A command's task and models. It completes `cfg` from the checkpoint and its folder."""
 
     def __init__(self, cfg: Any, logger: logging.Logger):
         fit_threads()
         self.cfg = cfg
         self.options = options = GenerationOptions.read(cfg.generation)
+        folder = folders.open_path(cfg)
         _check_flags(cfg, options)
         if cfg.dataset.max_tokens is None and cfg.dataset.batch_size is None:
             cfg.dataset.max_tokens = 12000
@@ -43,9 +43,7 @@ class LoadedModels:
         # Skipping the initialisation would change what fairseq draws from the seed afterwards.
         quickly = not (options.sampling or options.retain_dropout or options.generator == "stock")
         try:
-            stored_task.complete(cfg, checkpoints.peek(cfg))
-            with as_usage_error("cannot set up the task"):
-                self.task = tasks.setup_task(cfg.task)
+            self._set_up_task(folder)
             self.models, self.saved_cfg = checkpoints.load_models(
                 cfg, self.task, overrides, quickly, speech_checkpoints.mender(cfg)
             )
@@ -64,9 +62,22 @@ class LoadedModels:
             self.task.max_positions(), *(model.max_positions() for model in self.models)
         )
 
+    def _set_up_task(self, folder: str | None) -> None:
+        cfg, checkpoint = self.cfg, checkpoints.peek(self.cfg)
+        if folder:
+            folders.complete_task(cfg, folder, checkpoint)
+        stored_task.complete(cfg, checkpoint)
+        with as_usage_error("cannot set up the task"):
+            self.task = tasks.setup_task(cfg.task)
+        if folder:
+            folders.complete_text_processing(cfg, folder, checkpoint, self.task)
+            if type(self.task) is TranslationTask and bart_task.suits(cfg, checkpoint):
+                cfg.task = bart_task.settings(cfg.task)
+                self.task = tasks.setup_task(cfg.task)
+
     def _fit_task_to_models(self, logger: logging.Logger) -> None:
         """Replace the plain translation task, if the models need one that extends it."""
-        if type(self.task) not in (TranslationTask, TextTranslationTask):
+        if type(self.task) is not TranslationTask:
             return
         if samples.is_refined(self.models[0]):
             logger.info("the checkpoint is non-autoregressive, so the task is translation_lev")
@@ -107,8 +118,6 @@ class LoadedModels:
 
 def _check_flags(cfg: Any, options: GenerationOptions) -> None:
     generators.registry.check_name(options.generator)
-    if cfg.common_eval.path is None:
-        raise UsageError("--path is required: it names the checkpoint")
     paths = len(utils.split_paths(cfg.common_eval.path))
     options.member_weights(max(1, paths - options.iter_decode_with_external_reranker))
     if options.sampling and options.nbest != options.beam:

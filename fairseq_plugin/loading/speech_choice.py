@@ -25,7 +25,7 @@ def is_speech_run(path: str | None, overrides: str, words: Sequence[str]) -> boo
     """
     if any(word.partition("=")[0] in SPEECH_FLAGS for word in words):
         return True
-    if any(map(_is_text_data, words)):
+    if any(map(_is_text_data, words)) and not os.path.isdir(path or ""):
         return False
     names = _weight_names(path, overrides)
     if any(mark in name for name in names for mark in SPEECH_WEIGHTS):

@@ -1,82 +1,124 @@
 """Completes a command's task from what its checkpoint stores: languages, tags and positions."""
 
 import os
-from argparse import Namespace
+import re
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
 from typing import Any
 
 from fairseq import tasks, utils
 from fairseq.data import data_utils
-from fairseq.dataclass.utils import _set_legacy_defaults, omegaconf_no_object_check
+from fairseq.dataclass.utils import omegaconf_no_object_check
 from omegaconf import OmegaConf
 
 from fairseq_plugin.errors import UsageError
 from fairseq_plugin.loading.checkpoints import Preview
+from fairseq_plugin.loading.nllb_languages import FLORES_200, as_flores
 from fairseq_plugin.notices import notice, warn
 from fairseq_plugin.options.fields import flag
+from fairseq_plugin.text.languages import check_language
 
-PLAIN = ("translation", "text_translation")
+MBART = "translation_from_pretrained_bart"
 TAGGED = "translation_multi_simple_epoch"
 TAGS = ("encoder_langtok", "decoder_langtok")
 NLLB = ("add_data_source_prefix_tags", "add_ssl_task_tokens", "finetune_dict_specs")
 # Of each multilingual task, the settings that must be as in training.
 SETTINGS = {
     TAGGED: ("lang_pairs", *TAGS, "lang_tok_style", "lang_tok_replacing_bos_eos", *NLLB),
-    "translation_from_pretrained_bart": ("langs", "prepend_bos"),
+    MBART: ("langs", "prepend_bos"),
     "multilingual_translation": ("lang_pairs", *TAGS),
 }
 PUBLISHED_DICTIONARIES = ("dictionary.txt", "model_dict.128k.txt", "model_dict.txt")
+MBART_50_LANGUAGES = "ML50_langs.txt"
 
 
 def complete(cfg: Any, checkpoint: Preview) -> None:
     """Change `cfg.task` where it has a default and the checkpoint knows better."""
-    trained = getattr(checkpoint.cfg, "task", None)
-    name, taken = _name(trained), {}
-    if name in SETTINGS and _name(cfg.task) in PLAIN:
+    trained = _trained_task(cfg, checkpoint)
+    name, taken = task_name(trained), {}
+    if name in SETTINGS and task_name(cfg.task) == "translation":
         with omegaconf_no_object_check():
             cfg.task = _as_task(name, cfg)
         taken["task"] = name
     task = cfg.task
     stored: dict[str, Any] = _stored_positions(task, checkpoint.cfg)
-    if name == _name(task) and name in SETTINGS:
+    if name == task_name(task) and name in SETTINGS:
         stored |= {key: getattr(trained, key, None) for key in SETTINGS[name]}
-    if name == _name(task) == TAGGED:
+    if name == task_name(task) == TAGGED:
         folders = [utils.split_paths(task.data)[0], os.path.dirname(checkpoint.path)]
         stored |= _stored_dictionary(task, trained, folders) | _stored_tags(task, trained)
-        stored |= _stored_languages(task, trained, folders)
+        stored |= _stored_languages(task, trained, folders, stored.get("fixed_dictionary"))
+        stored["lang_pairs"] = stored["lang_pairs"] or f"{task.source_lang}-{task.target_lang}"
     if taken := taken | _replace_defaults(task, stored):
-        notice(f"from the checkpoint: {' '.join(map(_as_flag, taken, taken.values()))}")
-    if _name(task) == TAGGED and (shape := checkpoint.shapes.get("decoder.embed_tokens.weight")):
+        notice(f"from the checkpoint: {as_flags(taken)}")
+    if task_name(task) == TAGGED and (rows := checkpoint.shapes.get("decoder.embed_tokens.weight")):
         # NLLB's symbols are added only if they are exactly what the dictionary lacks. If the
         # checkpoint does not say whether it has them, that is the only sign.
-        task.embedding_rows = shape[0]
+        task.embedding_rows = rows[0]
         task.add_data_source_prefix_tags |= name != TAGGED
+    _check_languages(task, trained)
+
+
+def task_name(task: Any) -> Any:
+    """Return a task's name, as `setup_task` finds it."""
+    name = getattr(task, "task", None)
+    return name if isinstance(name, str) else getattr(task, "_name", None)
+
+
+def find_file(path: Any, folders: list[str]) -> str | None:
+    """Find a file that training used: by its name in one of `folders`, or where it was."""
+    if not path:
+        return None
+    places = [*(os.path.join(folder, os.path.basename(path)) for folder in folders), path]
+    return next(filter(os.path.isfile, places), None)
+
+
+def as_flags(settings: dict[str, Any]) -> str:
+    return " ".join(map(_as_flag, settings, settings.values()))
+
+
+def _trained_task(cfg: Any, checkpoint: Preview) -> Any:
+    """Return the stored task, unless the files of NLLB or M2M-100 show that it is not the real one.
+
+    Meta's own loaders do not rely on what those checkpoints store.
+    """
+    trained = getattr(checkpoint.cfg, "task", None)
+    if task_name(trained) in SETTINGS or task_name(cfg.task) != "translation":
+        return trained
+    folders = [utils.split_paths(cfg.task.data or "")[0], os.path.dirname(checkpoint.path)]
+    if any(Path(folders[0]).glob("dict.*")) or not (dictionary := _published_dictionary(folders)):
+        return trained
+    return Namespace(
+        task=TAGGED,
+        encoder_langtok="src",
+        decoder_langtok=True,
+        add_data_source_prefix_tags=True,
+        langs=_tagged_languages(dictionary) or FLORES_200,
+    )
 
 
 def _replace_defaults(task: Any, stored: dict[str, Any]) -> dict[str, Any]:
     """Set the stored values for which `task` has its default, and return those."""
-    defaults, taken = Namespace(), {}
-    if stored:
-        _set_legacy_defaults(defaults, tasks.TASK_REGISTRY[_name(task)])
+    defaults, taken = _defaults(task_name(task)) if stored else {}, {}
     for key, value in stored.items():
-        default = getattr(defaults, key, None)
-        # argparse splits a default such as "main" into a list, and a switch states no default.
-        unset = (default, [default], False)
+        default = defaults.get(key)
+        unset = (default, [default], False)  # argparse splits a default such as "main" into a list
         if value and value not in unset and getattr(task, key, None) in unset:
             taken[key] = list(value) if OmegaConf.is_list(value) else value
             setattr(task, key, taken[key])
     return taken
 
 
-def _name(task: Any) -> Any:
-    """Return a task's name, as `setup_task` finds it."""
-    name = getattr(task, "task", None)
-    return name if isinstance(name, str) else getattr(task, "_name", None)
+def _defaults(name: str) -> dict[str, Any]:
+    """Return the defaults of a task's flags. fairseq's own way to get them misses the switches."""
+    parser = ArgumentParser(add_help=False)
+    tasks.TASK_REGISTRY[name].add_args(parser)
+    return {action.dest: action.default for action in parser._actions}
 
 
 def _as_task(name: str, cfg: Any) -> Namespace:
     """Return the arguments that `--task NAME` would have given to a task with no dataclass."""
-    task = Namespace()
-    _set_legacy_defaults(task, tasks.TASK_REGISTRY[name])
+    task = Namespace(**_defaults(name))
     if name == TAGGED:
         task.langtoks_specs = _as_list(task.langtoks_specs)
     for group in (cfg.common, cfg.dataset, cfg.generation, cfg.task):
@@ -90,6 +132,22 @@ def _as_task(name: str, cfg: Any) -> Namespace:
     if not (task.source_lang and task.target_lang):
         raise UsageError("the checkpoint is multilingual: name the languages with -s and -t")
     return task
+
+
+def _check_languages(task: Any, trained: Any) -> None:
+    """Refuse a language that has no tag. mBART's task would take it for an unknown word."""
+    if task_name(task) == TAGGED and (task.langs or os.path.isfile(task.lang_dict or "")):
+        known = task.langs or Path(task.lang_dict).read_text("utf-8-sig", "replace").split()
+    elif task_name(task) == MBART and task.langs:
+        known = [*task.langs.split(","), *filter(None, _pair(trained))]
+    else:
+        return
+    for code in filter(None, _pair(task)):
+        check_language(code, known)
+
+
+def _pair(task: Any) -> tuple[str | None, str | None]:
+    return getattr(task, "source_lang", None), getattr(task, "target_lang", None)
 
 
 def _stored_positions(task: Any, trained: Any) -> dict[str, int]:
@@ -107,29 +165,44 @@ def _stored_dictionary(task: Any, trained: Any, folders: list[str]) -> dict[str,
     if task.fixed_dictionary or task.source_dict or task.target_dict:
         return {}
     keys = ("fixed_dictionary", "source_dict", "target_dict")
-    files = {key: _find(getattr(trained, key, None), folders) for key in keys}
+    files = {key: find_file(getattr(trained, key, None), folders) for key in keys}
     has_own = os.path.exists(os.path.join(folders[0], f"dict.{task.source_lang}.txt"))
     if has_own and not getattr(trained, "fixed_dictionary", None):
         return files | {"langtoks_specs": getattr(trained, "langtoks_specs", None)}
     if has_own or any(files.values()):
         return files
-    published = (_find(each, folders) for each in PUBLISHED_DICTIONARIES)
-    return {"fixed_dictionary": next(filter(None, published), None)}
+    return {"fixed_dictionary": _published_dictionary(folders)}
 
 
-def _stored_languages(task: Any, trained: Any, folders: list[str]) -> dict[str, Any]:
+def _published_dictionary(folders: list[str]) -> str | None:
+    places = (os.path.join(folder, name) for name in PUBLISHED_DICTIONARIES for folder in folders)
+    return next(filter(os.path.isfile, places), None)
+
+
+def _tagged_languages(dictionary: str | None) -> list[str]:
+    """Return the languages whose tags a dictionary lists itself, as M2M-100's does."""
+    text = Path(dictionary).read_text("utf-8-sig", "replace") if dictionary else ""
+    return re.findall(r"^__([a-z]{2,3}(?:_\w+)?)__\s", text, re.MULTILINE)
+
+
+def _stored_languages(
+    task: Any, trained: Any, folders: list[str], dictionary: str | None
+) -> dict[str, Any]:
     """Return the list of languages, whose order numbers their tags."""
     languages, file = _as_list(getattr(trained, "langs", None)), getattr(trained, "lang_dict", None)
-    if task.langs and languages and task.langs[: len(languages)] != languages:
+    if task.langs and languages and not _starts_with(task.langs, languages):
         warn("--langs differs from the checkpoint's list, so the tags may name other languages")
     if task.langs or task.lang_dict:
         return {}
     if languages:
-        return {"langs": languages}
+        is_known = {*filter(None, _pair(task))} <= {*languages}
+        return {"langs": languages if is_known else as_flores(languages)}
     if file:
         # M2M-100's command names only pairs, since its dictionary has the tags in order.
-        if (found := _find(file, folders)) or task.lang_pairs:
+        if (found := find_file(file, folders) or find_file(MBART_50_LANGUAGES, folders)) or task.lang_pairs:
             return {"lang_dict": found}
+        if tagged := _tagged_languages(dictionary):
+            return {"langs": tagged}
         name = os.path.basename(file)
         raise UsageError(
             f"the checkpoint's languages were listed in {name}: pass it as --lang-dict"
@@ -139,6 +212,10 @@ def _stored_languages(task: Any, trained: Any, folders: list[str]) -> dict[str, 
         return {}
     # fairseq would take them from the command's pairs, which may be fewer.
     return {"langs": sorted({language for pair in pairs for language in pair.split("-")})}
+
+
+def _starts_with(given: list[str], stored: list[str]) -> bool:
+    return given[: len(stored)] in (stored, as_flores(stored))
 
 
 def _stored_tags(task: Any, trained: Any) -> dict[str, Any]:
@@ -154,14 +231,6 @@ def _stored_tags(task: Any, trained: Any) -> dict[str, Any]:
     if kinds := {"mono_dae", "mono_lm"} if "mono_mixed_task" in kinds else kinds:
         stored["finetune_dict_specs"] = dict.fromkeys(sorted(kinds), "")
     return stored
-
-
-def _find(path: Any, folders: list[str]) -> str | None:
-    """Find a file that training used: by its name in one of `folders`, or where it was."""
-    if not path:
-        return None
-    places = [*(os.path.join(folder, os.path.basename(path)) for folder in folders), path]
-    return next(filter(os.path.isfile, places), None)
 
 
 def _as_list(value: Any) -> Any:

@@ -1,13 +1,22 @@
 """Turns text into a model's subwords and back, by `--tokenizer`, `--bpe` and `--remove-bpe`."""
 
+import copyreg
 from dataclasses import dataclass, replace
 from typing import Any
 
+from fairseq.data.encoders.gpt2_bpe_utils import Encoder
 from fairseq.data.encoders.sentencepiece_bpe import SentencepieceBPE
 from omegaconf import OmegaConf
 
+from fairseq_plugin.errors import UsageError
+
 # In these encodings, the space before a word is part of its first token.
 SPACED_ENCODINGS = ("GPT2BPE", "HuggingFaceByteLevelBPE")
+# These are the packages of the `text` extra.
+PACKAGES = ("sacremoses", "sentencepiece", "subword_nmt")
+
+# GPT-2's encoder holds a module, which could not be pickled for a worker process.
+copyreg.pickle(Encoder, lambda own: (Encoder, (own.encoder, [*own.bpe_ranks], own.errors)))
 
 
 @dataclass(frozen=True)
@@ -21,7 +30,13 @@ class Subwords:
 
     @classmethod
     def of(cls, cfg: Any, task: Any) -> "Subwords":
-        tokenizer, bpe = task.build_tokenizer(cfg.tokenizer), task.build_bpe(cfg.bpe)
+        try:
+            tokenizer, bpe = task.build_tokenizer(cfg.tokenizer), task.build_bpe(cfg.bpe)
+        except ImportError as error:
+            # fairseq raises an error of its own in place of Python's, which names the package.
+            if (name := getattr(error.__context__ or error, "name", None)) not in PACKAGES:
+                raise
+            raise UsageError(f'this needs {name}: pip install "fairseq-plugin[text]"') from error
         subwords = cls(tokenizer, tokenizer, bpe, cfg.common_eval.post_process)
         return subwords.with_target_rules(cfg, task)
 

@@ -5,13 +5,14 @@ import json
 import math
 import os
 import re
-import shlex
+import shutil
 from pathlib import Path
 
 import published
 import pytest
 import torch
 from fairseq import checkpoint_utils
+from fairseq.models.bart import BARTModel
 from fairseq.models.transformer import TransformerModel
 from published import INPUT, NLLB_LANGUAGES
 from speech_zoo import KEYS, SpeechZoo, lines_of
@@ -19,9 +20,11 @@ from torch.nn import functional
 
 import fairseq_plugin
 from fairseq_plugin import UsageError
+from fairseq_plugin.compat.nllb_task import DATA_SOURCE_TAGS
+from fairseq_plugin.loading.nllb_languages import FLORES_200, as_flores
 
 PAGE = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
-EXAMPLES = dict(re.findall(r"### (.+?)\n.*?```\w+\n(.*?)```", PAGE, re.DOTALL))
+EXAMPLES = dict(re.findall(r"^\| (.+?) \| `([^`]*--path [^`]*)`", PAGE, re.MULTILINE))
 TAGGED = "--task translation_multi_simple_epoch --encoder-langtok src --decoder-langtok"
 SHORT = ("--max-len-b", 8)
 AS_JSON = ("--output-format", "jsonl")
@@ -42,9 +45,7 @@ def stand_ins(zoo, speech, tmp_path_factory):
 
 
 def words_of(family):
-    command, *words = shlex.split(EXAMPLES[family].replace("\\\n", ""))
-    assert command == "fairseq-generate"
-    return words
+    return EXAMPLES[family].split()
 
 
 def assert_same(json_lines, expected):
@@ -57,37 +58,105 @@ def assert_same(json_lines, expected):
 def fairseqs_own(run):
     """The score and the text of each line, from fairseq's own command and the flags it needs."""
 
-    def translate(family, flags=""):
-        words = [word.replace("--input-file", "--input") for word in words_of(family)]
-        lines = run("interactive", *words, *SHORT, *flags.split(), stock=True)
+    def translate(flags):
+        lines = run("interactive", *flags.split(), "--input", "input.txt", *SHORT, stock=True)
         return [line.split("\t")[1:] for line in lines if line.startswith("D-")]
 
     return translate
 
 
-@pytest.mark.parametrize(
-    ("family", "flags"),
-    [
-        ("WMT", ""),
-        ("M2M-100", ""),
-        ("mBART", "--task translation_from_pretrained_bart --langs en_XX,ro_RO"),
-    ],
-)
-def test_a_text_example_gives_what_fairseq_gives(run, fairseqs_own, family, flags):
-    assert_same(run("generate", *words_of(family), *SHORT, *AS_JSON), fairseqs_own(family, flags))
+PIECES = "--bpe sentencepiece --sentencepiece-model"
+FAIRSEQS_FLAGS = {
+    "WMT": "wmt19 --path wmt19/model1.pt:wmt19/model2.pt -s en -t de --tokenizer moses "
+    "--bpe fastbpe --bpe-codes wmt19/bpecodes",
+    "M2M-100": f"m2m --path m2m/418M_last_checkpoint.pt -s en -t de {TAGGED} --lang-pairs en-de "
+    f"--fixed-dictionary m2m/model_dict.128k.txt {PIECES} m2m/spm.128k.model",
+    "mBART": "mbart50 --path mbart/model.pt -s en_XX -t ro_RO --langs en_XX,ro_RO "
+    f"--task translation_from_pretrained_bart {PIECES} mbart/sentence.bpe.model",
+    "mBART-50": f"mbart50 --path mbart50/model.pt -s en_XX -t ro_RO {TAGGED} "
+    "--lang-dict mbart50/ML50_langs.txt --lang-pairs en_XX-ro_RO --lang-tok-style mbart "
+    f"{PIECES} mbart50/sentence.bpe.model",
+}
 
 
-def test_nllb_needs_only_its_languages(run, fairseqs_own, tmp_path, caplog):
+@pytest.mark.parametrize("family", FAIRSEQS_FLAGS)
+def test_a_text_example_gives_what_fairseq_gives(run, fairseqs_own, family):
+    ours = run("generate", *words_of(family), *SHORT, *AS_JSON)
+    assert_same(ours, fairseqs_own(FAIRSEQS_FLAGS[family]))
+
+
+@pytest.mark.parametrize("family", [*FAIRSEQS_FLAGS, "NLLB"])
+def test_a_text_example_runs_with_exactly_its_flags(run, family):
+    assert len(run("generate", *words_of(family))) == len(INPUT)
+
+
+def test_the_python_example_gives_what_the_command_gives(run):
+    names = {}
+    exec(re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1], names)
+    assert names["translations"] == run("generate", *words_of("WMT"))[:1]
+
+
+def test_nllb_needs_only_its_languages(run, fairseqs_own, tmp_path):
     ours = run("generate", *words_of("NLLB"), *SHORT, *AS_JSON, "--engine", "fast")
-    assert " ".join(re.search(r"```text\n(.*?)```", PAGE, re.DOTALL)[1].split()) in caplog.messages
 
-    # fairseq 0.12.2 needs the three tags in the dictionary's file.
+    # fairseq 0.12.2 needs the three tags in the dictionary's file, and it prints them.
     symbols = Path("nllb/dictionary.txt").read_text().split()[::2]
     symbols += [f"__{language}__" for language in NLLB_LANGUAGES]
-    symbols += ["<MINED_DATA>", "<MMT_BT_DATA>", "<SMT_BT_DATA>"]
-    published.write_dictionary(tmp_path / "whole.txt", symbols)
-    flags = f"{TAGGED} --lang-pairs eng_Latn-deu_Latn --langs {','.join(NLLB_LANGUAGES)}"
-    assert_same(ours, fairseqs_own("NLLB", f"{flags} --fixed-dictionary {tmp_path}/whole.txt"))
+    published.write_dictionary(tmp_path / "whole.txt", [*symbols, *DATA_SOURCE_TAGS])
+    flags = f"nllb --path nllb/checkpoint.pt -s eng_Latn -t deu_Latn {TAGGED} --lang-pairs a-b "
+    flags += f"--langs {','.join(NLLB_LANGUAGES)} --fixed-dictionary {tmp_path}/whole.txt "
+    own = fairseqs_own(f"{flags} {PIECES} nllb/flores200_sacrebleu_tokenizer_spm.model")
+    assert_same(ours, [(score, re.sub(r"<\w+_DATA>", "", text)) for score, text in own])
+
+
+def test_nllbs_tags_for_kinds_of_data_are_not_printed():
+    model = fairseq_plugin.load("nllb/checkpoint.pt", source_lang="eng_Latn", target_lang="fra_Latn")
+    line = {"text": "a b c", "target_prefix": "a <MINED_DATA> b"}
+    (result,) = model.generate([line], max_len_b=8, token_scores=True)
+    assert "<MINED_DATA>" in result.tokens
+    assert result.translation.startswith("a b")
+
+
+def test_flores_codes_work_where_a_checkpoint_stores_older_ones(zoo, run, tmp_path):
+    old = shutil.copytree("nllb", tmp_path / "old")
+    state = published.nllb(zoo)
+    state["cfg"]["task"].langs = ["ace_Arab", "deu", "eng", "fra"]
+    torch.save(state, old / "checkpoint.pt")
+    expected = run("generate", *words_of("NLLB"), *SHORT, *AS_JSON)
+    for languages in (["-s", "eng_Latn", "-t", "deu_Latn"], ["-s", "eng", "-t", "deu"]):
+        flags = ["--path", old, *languages, "--input-file", "input.txt", *SHORT, *AS_JSON]
+        assert run("generate", *flags) == expected
+
+    # In the whole list, some codes changed their letters too.
+    older = [{"pes_Arab": "fas", "eng_Latn": "eng"}.get(code, code) for code in FLORES_200]
+    assert as_flores(older) == FLORES_200
+    assert len({*FLORES_200}) == 202
+
+
+def test_m2ms_files_count_for_more_than_its_stored_task(zoo, run, tmp_path):
+    other = shutil.copytree("m2m", tmp_path / "other")
+    path = other / "418M_last_checkpoint.pt"
+    state = torch.load(path, weights_only=False)
+    state["cfg"]["task"] = published.text_model(zoo, "postnorm")["cfg"]["task"]
+    torch.save(state, path)
+    flags = [*words_of("M2M-100"), *SHORT, *AS_JSON]
+    assert run("generate", *flags, "--path", other) == run("generate", *flags)
+
+
+@pytest.mark.parametrize(
+    ("family", "code", "nearest"), [("NLLB", "de", "deu_Latn"), ("mBART", "ro", "ro_RO")]
+)
+def test_an_unknown_language_is_refused_with_the_nearest(run, family, code, nearest):
+    with pytest.raises(UsageError, match=f"no language '{code}': try {nearest}$"):
+        run("generate", *words_of(family), "-t", code)
+
+
+def test_a_multilingual_checkpoint_that_lacks_nllbs_switches_loads(zoo, run, tmp_path):
+    state = published.text_model(zoo, "multilingual")
+    del state["cfg"]["task"].add_data_source_prefix_tags
+    torch.save(state, tmp_path / "model.pt")
+    flags = ["--path", tmp_path / "model.pt", "-s", "xx", "-t", "yy", "--input-file", "input.txt"]
+    assert len(run("generate", zoo.data, *flags, *SHORT)) == len(INPUT)
 
 
 def test_nllb_takes_its_branchs_flags_and_the_usual_workaround(tmp_path):
@@ -141,12 +210,14 @@ def test_a_fixed_dictionary_works_in_load_and_the_hub():
     assert ours.score * math.log(2) == pytest.approx(float(best["score"]), abs=1e-4)
 
 
-def test_the_bart_example_gives_what_fairseq_gives():
-    names = {}
-    exec(EXAMPLES["BART"], names)
+def test_the_bart_example_gives_what_fairseqs_hub_gives(run):
+    files = {"gpt2_encoder_json": "encoder.json", "gpt2_vocab_bpe": "vocab.bpe"}
+    files = {key: f"bart.large.cnn/{name}" for key, name in files.items()}
+    bart = BARTModel.from_pretrained("./bart.large.cnn", **files).eval()
     flags = {"beam": 4, "lenpen": 2.0, "max_len_b": 140, "min_len": 55, "no_repeat_ngram_size": 3}
-    assert names["summaries"] == names["bart"].sample(INPUT, generator="stock", **flags)
-    assert min(map(len, names["summaries"])) > 40
+    summaries = bart.sample(INPUT, generator="stock", **flags)
+    assert run("generate", *words_of("BART")) == summaries == bart.sample(INPUT, **flags)
+    assert min(map(len, summaries)) > 40
 
 
 def test_a_checkpoints_own_positions_apply(zoo, tmp_path, caplog):
@@ -164,8 +235,15 @@ def test_a_ctc_example_gives_the_models_best_path(run, speech, family, name):
     assert [" ".join(found[key].split()) for key in KEYS] == [speech.words(name, k) for k in KEYS]
 
 
-def test_the_speech_to_text_example_gives_what_fairseq_gives(run):
-    command = ("generate", *words_of("Speech-to-text"), *SHORT)
+def test_the_speech_to_text_example_finds_its_dictionary(run, speech):
+    named = ["--path", "s2t/checkpoint.pt", "--dictionary", speech.dictionary_path]
+    expected = lines_of("D", run("generate", "audio", *named))
+    assert lines_of("D", run("generate", *words_of("speech-to-text"))) == expected != {}
+
+
+def test_a_speech_to_text_manifest_gives_what_fairseq_gives(run):
+    flags = "s2t --task speech_to_text --config-yaml config.yaml --path s2t/checkpoint.pt"
+    command = ("generate", *flags.split(), "--max-tokens", 50000, *SHORT)
     assert lines_of("D", run(*command)) == lines_of("D", run(*command, stock=True)) != {}
 
 

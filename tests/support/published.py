@@ -59,6 +59,18 @@ def nllb(zoo, **settings):
     return text_model(zoo, "multilingual", 2 + 3, NLLB_SETTINGS | settings, **task)
 
 
+def mbart_50(zoo):
+    """Return a checkpoint in the old format, whose flags name an architecture of Meta's own."""
+    state = text_model(zoo, "mbart")
+    flags = vars(text_model(zoo, "multilingual")["cfg"]["task"]) | {"_name": None}
+    model = vars(state["cfg"]["model"])
+    flags |= {key: model[key] for key in model if "langtok" not in key and key != "lang_pairs"}
+    flags |= {"task": "translation_multi_simple_epoch", "arch": "denoising_large"}
+    flags |= {"langs": None, "lang_dict": "/gone/langs.txt", "lang_tok_style": "mbart"}
+    del flags["_name"]
+    return state | {"args": Namespace(**flags), "cfg": None}
+
+
 def mms(speech, adapters=1):
     """Return wav2vec 2.0 as git main stores it with adapters, and weights for each language."""
     state = copy.deepcopy(speech.state("large"))
@@ -94,7 +106,7 @@ def mms(speech, adapters=1):
 def write_all(zoo, speech):
     """Write every stand-in into the working directory."""
     write("input.txt", INPUT)
-    for folder in ("nllb", "m2m", "wmt16", "mbart", "bart.large.cnn", "gpt2", "s2t"):
+    for folder in "nllb m2m wmt19 mbart mbart50 bart.large.cnn wav2vec hubert mms s2t".split():
         Path(folder).mkdir()
 
     pieces = write_sentencepiece("nllb/flores200_sacrebleu_tokenizer_spm.model")
@@ -104,25 +116,32 @@ def write_all(zoo, speech):
     write_sentencepiece("m2m/spm.128k.model")
     fillers = [f"madeupwordforbt{number}" for number in range(8)]
     write_dictionary("m2m/model_dict.128k.txt", [*pieces, "__de__", "__en__", *fillers])
-    write("m2m/language_pairs_small_models.txt", ["en-de,de-en"])
     task = {"langs": None, "lang_dict": "/gone/langs.txt", "lang_pairs": "en-de,de-en"}
     task |= {"fixed_dictionary": "/gone/dict.txt", "source_lang": None, "target_lang": None}
     torch.save(text_model(zoo, "multilingual", 8, **task), "m2m/418M_last_checkpoint.pt")
 
-    write("wmt16/bpecodes", ["#version: 0.2", "x y"])
+    write("wmt19/bpecodes", ["x y 7"])
     for language in ("en", "de"):
         words = [letter + mark for letter in "abcdefglnr" for mark in ("", "@@")]
-        write_dictionary(f"wmt16/dict.{language}.txt", words)
-    torch.save(text_model(zoo, "postnorm"), "wmt16/model.pt")
+        write_dictionary(f"wmt19/dict.{language}.txt", words)
+    for number, name in enumerate(("postnorm", "prenorm"), 1):
+        state = text_model(zoo, name, source_lang="en", target_lang="de")
+        torch.save(state, f"wmt19/model{number}.pt")
 
     write_sentencepiece("mbart/sentence.bpe.model")
-    for language in ("en_XX", "ro_RO"):
-        write_dictionary(f"mbart/dict.{language}.txt", pieces)
+    write_dictionary("mbart/dict.txt", pieces)
     torch.save(text_model(zoo, "mbart", langs="en_XX,ro_RO"), "mbart/model.pt")
 
+    write_sentencepiece("mbart50/sentence.bpe.model")
+    write("mbart50/ML50_langs.txt", ["en_XX", "ro_RO"])
+    for language in ("en_XX", "ro_RO"):
+        write_dictionary(f"mbart50/dict.{language}.txt", pieces)
+    torch.save(mbart_50(zoo), "mbart50/model.pt")
+
     # GPT-2 writes a space as Ġ, and fairseq's dictionary lists GPT-2's ids.
-    write("gpt2/encoder.json", [json.dumps({each: n for n, each in enumerate("Ġ" + LETTERS)})])
-    write("gpt2/vocab.bpe", ["#version: 0.2"])
+    numbers = {each: number for number, each in enumerate("Ġ" + LETTERS)}
+    write("bart.large.cnn/encoder.json", [json.dumps(numbers)])
+    write("bart.large.cnn/vocab.bpe", ["#version: 0.2"])
     for language in ("xx", "yy"):
         write_dictionary(f"bart.large.cnn/dict.{language}.txt", range(20))
     bart = text_model(zoo, "bart")
@@ -131,11 +150,12 @@ def write_all(zoo, speech):
     torch.save(bart, "bart.large.cnn/model.pt")
 
     speech.data(Path("audio"), feats_scp=None)
-    write_dictionary("dict.ltr.txt", speech.dictionary.symbols[4:])
-    torch.save(speech.state("wav2vec"), "wav2vec_small_960h.pt")
-    torch.save(speech.state("hubert"), "hubert_large_ll60k_finetune_ls960.pt")
-    torch.save(mms(speech), "mms1b_all.pt")
+    for name in ("wav2vec", "hubert"):
+        write_dictionary(f"{name}/dict.ltr.txt", speech.dictionary.symbols[4:])
+        torch.save(speech.state(name), f"{name}/model.pt")
+    torch.save(mms(speech), "mms/mms1b_all.pt")
 
+    write_dictionary("s2t/spm_unigram.txt", speech.dictionary.symbols[4:])
     rows = ["id\taudio\tn_frames\ttgt_text"]
     for key, features in list(speech.features.items())[:2]:
         np.save(f"s2t/{key}.npy", features.numpy())

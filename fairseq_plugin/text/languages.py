@@ -1,0 +1,42 @@
+"""What a model's language code means, whether it is written `en`, `en_XX` or `eng_Latn`."""
+
+import difflib
+import functools
+from collections.abc import Collection
+
+from langcodes import Language
+
+from fairseq_plugin.errors import UsageError
+
+# Chinese and Japanese put no space between sentences. Thai and its neighbours do.
+UNSPACED_SCRIPTS = ("Hans", "Hant", "Jpan")
+
+
+def check_language(code: object, known: Collection[str]) -> None:
+    """Refuse a code that a model does not have, and name the nearest that it has."""
+    if isinstance(code, str) and code in known:
+        return
+    language = language_of(str(code))
+    same = [each for each in known if language and language_of(each) == language]
+    nearest = dict.fromkeys(same or difflib.get_close_matches(str(code), known, cutoff=0))
+    raise UsageError(f"the model has no language {code!r:.60}: try {', '.join(nearest)}")
+
+
+def language_of(code: str | None) -> str | None:
+    """Return the shortest ISO code of the language, or None for a name such as `source`."""
+    parsed = _parse(code)
+    return parsed and parsed.prefer_macrolanguage().language
+
+
+def spaces_sentences(code: str | None) -> bool:
+    parsed = _parse(code)
+    return parsed is None or parsed.maximize().script not in UNSPACED_SCRIPTS
+
+
+@functools.lru_cache(1024)
+def _parse(code: str | None) -> Language | None:
+    try:
+        parsed = Language.get(code or "")
+    except ValueError:
+        return None
+    return parsed if parsed.is_valid() else None

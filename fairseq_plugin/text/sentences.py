@@ -1,0 +1,60 @@
+"""Splits a paragraph into sentences, and joins their translations as the paragraph was joined."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import sentencex
+
+from fairseq_plugin.text.languages import language_of, spaces_sentences
+
+# These languages write an ordinal as "2.", which sentencex takes for the end of a sentence.
+DOTTED_ORDINALS = {"bs", "cs", "da", "de", "et", "fi", "hr", "hu", "is", "lv", "nb", "nn", "no"}
+DOTTED_ORDINALS |= {"pl", "sh", "sk", "sl", "sr", "tr"}
+ORDINAL = re.compile(r"(?<![\d.,:])\d{1,2}\.$")
+DANDA = "\N{DEVANAGARI DANDA}"
+LETTER = re.compile(r"[^\W\d_]")
+
+
+class Paragraph(NamedTuple):
+    sentences: list[str]
+    gaps: list[str]  # the white space between each sentence and the next
+
+
+def split(text: str, language: str | None) -> Paragraph:
+    """Split at each line break, and at each end of a sentence. The text's own ends are stripped."""
+    name = language_of(language) or "en"
+    sentences = [each for line in text.split("\n") for each in _sentences(line.strip(), name)]
+    gaps, end = [], 0
+    for sentence in sentences:
+        start = text.index(sentence, end)
+        gaps.append(text[end:start])
+        end = start + len(sentence)
+    return Paragraph(sentences, gaps[1:])
+
+
+def join(sentences: Sequence[str], gaps: Sequence[str], language: str | None) -> str:
+    """Join sentences in `language`. A gap that is only the source script's custom is adapted."""
+    usual = " " if spaces_sentences(language) else ""
+    gaps = [usual if gap in ("", " ", "\N{IDEOGRAPHIC SPACE}") else gap for gap in gaps]
+    return "".join(gap + sentence for gap, sentence in zip(["", *gaps], sentences, strict=True))
+
+
+def _sentences(line: str, language: str) -> list[str]:
+    sentences, start = [], 0
+    for boundary in sentencex.get_sentence_boundaries(language, line)[:-1]:
+        end = boundary["end_index"]
+        sentence = line[start:end].strip()
+        if _is_whole(sentence, line, language) and LETTER.search(line, end):
+            sentences.append(sentence)
+            start = end
+    return [*sentences, line[start:].strip()] if line else []
+
+
+def _is_whole(sentence: str, line: str, language: str) -> bool:
+    if language in DOTTED_ORDINALS and ORDINAL.search(sentence):
+        return False
+    # Where a danda ends the sentences, a full stop marks an abbreviation.
+    if sentence.endswith(".") and DANDA in line:
+        return False
+    return bool(LETTER.search(sentence))  # The number of a list's item is no sentence.
