@@ -10,7 +10,6 @@ from benchmarks.command import BenchmarkError, Run, Word, run, script, user_dir_
 from benchmarks.inputs import toys
 from benchmarks.quality import bleu, same_text
 
-
 make_corpus = toys.write_corpus
 
 
