@@ -76,6 +76,8 @@ class Job:
         return {
             "version": REPORT_VERSION,
             "sentences": totals.sentences,
+            "failed": totals.failed,
+            "cut": totals.cut,
             "tokens": totals.tokens,
             "seconds": totals.seconds,
             "sentences_per_second": totals.sentences / totals.seconds if totals.seconds else 0,

@@ -15,6 +15,7 @@ from fairseq.tasks.language_modeling import LanguageModelingTask
 from fairseq_plugin.errors import UsageError
 from fairseq_plugin.formats.lexicons import read_lexicon
 from fairseq_plugin.formats.lines import place
+from fairseq_plugin.formats.versions import version_of
 from fairseq_plugin.formats.word_lists import read_phrases, read_rewards
 from fairseq_plugin.notices import warn
 from fairseq_plugin.options import GenerationOptions
@@ -47,7 +48,7 @@ def constraints_of(
     """
     lexicons = lexicon_paths(options.shortlist)
     paths = [options.avoid_list, options.allowed_outputs, options.word_rewards, *lexicons.values()]
-    versions = [os.stat(path).st_mtime_ns for path in paths if path and os.path.exists(path)]
+    versions = [version_of(path) for path in paths if path]
     size = len(task.target_dictionary)
     key = (paths, versions, lexicons, options.shortlist_topk, eos, sorted(stripped), size, encoding)
     kept_key, constraints = vars(task).get("_constraints", (None, None))

@@ -46,7 +46,7 @@ def test_a_finished_journal_gives_its_output_and_report_again(run, monkeypatch):
     run("generate", *SCORED, "--resume", "--report-file", "again.json")
     assert Path("out.jsonl").read_bytes() == expected
     old, new = (json.loads(Path(name).read_text()) for name in ("report.json", "again.json"))
-    assert new.keys() == old.keys()
+    assert new.keys() >= old.keys()
     assert [new[key] for key in ("version", "sentences", "tokens")] == [1, 6, old["tokens"]]
     assert new["seconds"] == pytest.approx(old["seconds"])
     assert new["scores"][0]["verbose_score"] == old["scores"][0]["verbose_score"]
