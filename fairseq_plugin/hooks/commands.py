@@ -87,7 +87,9 @@ def _evaluate_lm(module_name: str, cfg: Any, **kwargs: Any) -> Any:
         checkpoints.forget_preview()
         if all(any(part in name for name in names) for part in ("encoder.", "decoder.embed")):
             advice = "score it with fairseq-generate --score-reference"
-            raise UsageError(f"{path} has an encoder, so it is no language model: {advice}") from error
+            raise UsageError(
+                f"{path} has an encoder, so it is no language model: {advice}"
+            ) from error
         raise
 
 

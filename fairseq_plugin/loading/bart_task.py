@@ -36,6 +36,6 @@ def suits(cfg: Any, checkpoint: Preview) -> bool:
     return folders.is_bart(checkpoint) and getattr(cfg.bpe, "_name", None) == "gpt2"
 
 
-def settings(task: Any) -> dict[str, Any]:
+def settings(task: Any) -> Any:
     plain: Any = OmegaConf.to_container(task, resolve=True)
-    return plain | {"_name": NAME, "prepend_bos": True, "truncate_source": True}
+    return OmegaConf.create(plain | {"_name": NAME, "prepend_bos": True, "truncate_source": True})

@@ -125,7 +125,8 @@ def _subword_kind(stored: str | None, folders: list[str]) -> str | None:
 def _complete_bpe(cfg: Any, kind: str, stored: Any, folders: list[str]) -> None:
     defaults, chosen = _defaults("bpe", kind), {}
     if not cfg.bpe:
-        cfg.bpe, chosen = defaults, {"bpe": kind} | _stored_settings(stored, kind)
+        cfg.bpe = OmegaConf.create(defaults)
+        chosen = {"bpe": kind} | _stored_settings(stored, kind)
     given: Any = OmegaConf.to_container(cfg.bpe)
     for key, names in SUBWORD_FILES[kind].items():
         if given[key] == defaults[key]:
@@ -148,7 +149,8 @@ def _choose_tokenizer(cfg: Any, stored: Any, known: Any, folder: str) -> None:
     else:
         return
     languages = {key: getattr(cfg.task, key, None) for key in ("source_lang", "target_lang")}
-    cfg.tokenizer = _defaults("tokenizer", "moses") | {k: v or "en" for k, v in languages.items()}
+    languages = {key: code for key, code in languages.items() if code}
+    cfg.tokenizer = OmegaConf.create(_defaults("tokenizer", "moses") | languages)
     _apply(cfg.tokenizer, {"tokenizer": "moses"} | chosen, folder)
 
 

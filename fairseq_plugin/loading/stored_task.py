@@ -199,7 +199,9 @@ def _stored_languages(
         return {"langs": languages if is_known else as_flores(languages)}
     if file:
         # M2M-100's command names only pairs, since its dictionary has the tags in order.
-        if (found := find_file(file, folders) or find_file(MBART_50_LANGUAGES, folders)) or task.lang_pairs:
+        if (
+            found := find_file(file, folders) or find_file(MBART_50_LANGUAGES, folders)
+        ) or task.lang_pairs:
             return {"lang_dict": found}
         if tagged := _tagged_languages(dictionary):
             return {"langs": tagged}

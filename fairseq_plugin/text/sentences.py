@@ -14,6 +14,8 @@ DOTTED_ORDINALS |= {"pl", "sh", "sk", "sl", "sr", "tr"}
 ORDINAL = re.compile(r"(?<![\d.,:])\d{1,2}\.$")
 DANDA = "\N{DEVANAGARI DANDA}"
 LETTER = re.compile(r"[^\W\d_]")
+# sentencex fails on a space of several bytes after some abbreviations, and on a lone surrogate.
+UNSAFE = re.compile(r"[^\S ]|[\ud800-\udfff]")
 
 
 class Paragraph(NamedTuple):
@@ -42,7 +44,7 @@ def join(sentences: Sequence[str], gaps: Sequence[str], language: str | None) ->
 
 def _sentences(line: str, language: str) -> list[str]:
     sentences, start = [], 0
-    for boundary in sentencex.get_sentence_boundaries(language, line)[:-1]:
+    for boundary in sentencex.get_sentence_boundaries(language, UNSAFE.sub(" ", line))[:-1]:
         end = boundary["end_index"]
         sentence = line[start:end].strip()
         if _is_whole(sentence, line, language) and LETTER.search(line, end):

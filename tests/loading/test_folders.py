@@ -1,4 +1,4 @@
-"""What `--path FOLDER` chooses, what it leaves to the flags, and what loading says when it fails."""
+"""What `--path FOLDER` chooses, what it leaves to the flags, and what a failure to load says."""
 
 import logging
 import pickle
@@ -125,7 +125,7 @@ def test_the_wrong_direction_gets_a_warning(caplog):
 
 def test_no_output_replaces_a_file_of_the_folder(run):
     write("input.txt", ["abc", "a b"])
-    command = "generate --path model --input-file input.txt --max-len-b 3 --resume".split()
+    command = ["generate", "--path", "model", "--input-file", "input.txt"]
     with pytest.raises(UsageError, match="--bpe-codes"):
         run(*command, "--output-file", "model/bpecodes")
     assert Path("model/bpecodes").read_text().startswith("#version")

@@ -106,7 +106,8 @@ def mms(speech, adapters=1):
 def write_all(zoo, speech):
     """Write every stand-in into the working directory."""
     write("input.txt", INPUT)
-    for folder in "nllb m2m wmt19 mbart mbart50 bart.large.cnn wav2vec hubert mms s2t".split():
+    texts = ("nllb", "m2m", "wmt19", "mbart", "mbart50", "bart.large.cnn")
+    for folder in (*texts, "wav2vec", "hubert", "mms", "s2t"):
         Path(folder).mkdir()
 
     pieces = write_sentencepiece("nllb/flores200_sacrebleu_tokenizer_spm.model")
