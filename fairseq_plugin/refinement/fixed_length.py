@@ -99,6 +99,10 @@ class MaskPredict(RefineAll):
         tokens = filled.tokens.masked_fill(doubted, settings.unk)
         return [filled, Drafts(tokens, filled.scores.masked_fill(doubted, 0), drafts.sentences)]
 
+    def outputs(self, stages: list[Drafts]) -> Drafts:
+        """Return the filled drafts. One that stops early keeps its masks in fairseq."""
+        return stages[0]
+
 
 class Viterbi(RefineAll):
     """Finds a CRF's best path. An ensemble is one CRF with the mean of its members' scores."""

@@ -57,6 +57,10 @@ class Refiner:
         """Return the drafts after each stage of one iteration, without changing `drafts`."""
         raise NotImplementedError
 
+    def outputs(self, stages: list[Drafts]) -> Drafts:
+        """Return what the drafts give if they end after these stages."""
+        return stages[-1]
+
 
 def refine(refiner: Refiner) -> list[Candidate]:
     """Return the finished drafts, in the order in which they were started."""
@@ -73,8 +77,9 @@ def refine(refiner: Refiner) -> list[Candidate]:
         before, drafts = drafts, stages[-1] if stages else drafts
         ends = same_tokens(before.tokens, drafts.tokens, settings.pad) & settings.stops_early
         ends |= iteration == settings.iterations - 1
+        outputs = refiner.outputs(stages) if stages else drafts
         for place, row in zip(ends.nonzero().flatten().tolist(), rows[ends].tolist(), strict=True):
-            tokens, scores, sentence = (field[place] for field in drafts)
+            tokens, scores, sentence = (field[place] for field in outputs)
             real = tokens != settings.pad
             history = [each[each != settings.pad] for each in histories[row]] if histories else []
             ended[row] = Candidate(int(sentence), tokens[real], scores[real], iteration, history)

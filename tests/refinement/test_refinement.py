@@ -1,7 +1,10 @@
 """Iterative refinement: against fairseq's generator where that runs, and beyond it."""
 
+import re
+
 import pytest
 import torch
+from job_runs import in_order
 from zoo import assert_same, build, decode, texts
 
 from fairseq_plugin.generators.refine import RefinementGenerator
@@ -9,6 +12,7 @@ from fairseq_plugin.refinement import decoder, ensemble, loop
 
 FIXED_LENGTH = ["nat", "iterative", "cmlm", "crf"]
 ALL = [*FIXED_LENGTH, "insertion", "levenshtein"]
+MASK = 3
 FOUR = {"iter_decode_max_iter": 3}
 
 
@@ -29,8 +33,10 @@ def compare(zoo, names, engine="fast", **flags):
     assert isinstance(build(task, models, **flags), RefinementGenerator)
     stock = decode(task, models, zoo.sample(), generator="stock", **flags)
     ours = decode(task, models, zoo.sample(), engine=engine, **flags)
-    assert_same([each[:1] for each in ours], stock)
     for (our, *_), (their,) in zip(ours, stock, strict=True):
+        if "cmlm" in names and MASK in their["tokens"] and their["steps"] < 3:
+            continue  # fairseq left its masks in, and we fill them
+        assert_same([[our]], [[their]])
         assert our["steps"] == their["steps"]
         assert texts([our["history"]]) == texts([their["history"]])
     assert len({str(each) for each in texts(ours)}) > 1, "the model should heed its source"
@@ -59,6 +65,15 @@ def test_a_length_beam(zoo, name, size):
         scores = [float(each["score"]) for each in found]
         assert scores == sorted(scores, reverse=True)
         assert len({len(each["tokens"]) for each in found}) == len(found) <= size
+
+
+def test_unlike_in_fairseq_a_draft_that_stops_early_keeps_no_masks(zoo, run):
+    words = ["generate", zoo.data, "--path", zoo.path("cmlm"), "--task", "translation_lev"]
+    stock, ours = (in_order(run(*words, stock=stock), "H") for stock in (True, False))
+    assert any("<unk>" in line for line in stock)
+    assert not any("<unk>" in line for line in ours)
+    for their, our in zip(stock, ours, strict=True):
+        assert re.fullmatch(re.escape(their).replace("<unk>", r"\S+"), our)
 
 
 @pytest.mark.parametrize("name", ["insertion", "levenshtein"])
