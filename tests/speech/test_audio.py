@@ -30,8 +30,8 @@ def encoded(kind, samples=None, rate=16000, **how):
 def read(tmp_path, monkeypatch):
     monkeypatch.setattr(audio_files, "BLOCK", 5000)
 
-    def read_bytes(data, piped=False, converts=False, **segment):
-        (path := tmp_path / "audio").write_bytes(data)
+    def read_bytes(data, piped=False, converts=False, name="audio", **segment):
+        (path := tmp_path / name).write_bytes(data)
         clip = Clip(f"cat {path} |" if piped else str(path), piped, **segment)
         return AudioReader(16000, converts).read(clip, "u")
 
@@ -91,21 +91,45 @@ def test_a_named_pipe(tmp_path):
     assert [sum(map(len, blocks())) for _ in range(2)] == [32000, 32000]
 
 
-def test_an_mp3_that_states_no_length_is_read_to_its_end(read):
-    """Its loud start makes any guess from the first frame's size too low."""
-    samples = np.concatenate([np.random.default_rng(0).uniform(-0.5, 0.5, 8000), np.zeros(80000)])
+NOISE = np.random.default_rng(0).uniform(-0.5, 0.5, 64000)
+COVER = b"ID3\3\0\0\0\x08\0\0" + np.random.default_rng(0).bytes(2**17)
+AROUND_AN_MP3 = {
+    "stray bytes": (b"junk", b""),
+    "a cover": (COVER, b"TAG" + bytes(125)),
+    "a padded cover": (COVER + bytes(50), b""),
+    "a footer": (b"ID3\4\0\x10\0\0\0\x20" + bytes(32) + b"3DI\4\0\x10\0\0\0\x20", b""),
+    "zeros": (b"", bytes(20000)),
+    "lyrics": (b"", b"LYRICSBEGIN" + b"la " * 3000 + b"LYRICS200"),
+    "an appended tag": (b"", COVER),
+}
+
+
+def without_length(samples):
+    """An MP3 whose loud start makes any guess from its first frame's size too low."""
     data = encoded("MP3", samples, bitrate_mode="VARIABLE", compression_level=0)
-    data = data[data.index(data[:2], 100) :]  # without the frame that holds the length
+    return data[data.index(data[:2], 100) :]
+
+
+def test_an_mp3_that_states_no_length_is_read_to_its_end(read):
+    data = without_length(samples := np.concatenate([NOISE[:8000], np.zeros(80000)]))
     assert soundfile.info(io.BytesIO(data)).frames < len(samples) <= len(read(data))
     assert len(read(data, start=5, end=5.5)) == 8000
+    assert len(read(data[301:], name="cut in mid-frame.mp3")) == len(read(data)) - 2 * 576
 
 
-def test_an_mp3s_tags_are_skipped(read):
-    data, cover = encoded("MP3"), b"ID3\3\0\0\0\x08\0\0" + b"\xff" * 2**17
-    np.testing.assert_array_equal(read(cover + bytes(50) + data + b"TAG" + bytes(125)), read(data))
+@pytest.mark.parametrize("states_length", [True, False])
+@pytest.mark.parametrize("case", AROUND_AN_MP3)
+def test_what_lies_around_an_mp3s_frames_is_skipped(read, case, states_length):
+    samples, (before, after) = np.concatenate([NOISE[:8000], np.zeros(40000)]), AROUND_AN_MP3[case]
+    data = encoded("MP3", samples) if states_length else without_length(samples)
+    np.testing.assert_array_equal(read(before + data + after, name="a.MP3"), read(data))
 
 
-NOISE = np.random.default_rng(0).uniform(-0.5, 0.5, 64000)
+@pytest.mark.parametrize("between", [b"", b"TAG" + bytes(125) + COVER], ids=["nothing", "tags"])
+def test_joined_mp3s_are_read_whole(read, between):
+    first, second = encoded("MP3", NOISE), encoded("MP3")
+    expected = np.concatenate([read(first), read(second)])
+    np.testing.assert_array_equal(read(first + between + second), expected)
 
 
 @pytest.mark.parametrize("kind", ["WAV", "FLAC", "MP3", "OGG"])
@@ -116,10 +140,10 @@ def test_a_file_that_is_cut_short_is_damaged(read, kind):
             read(data[:size])
 
 
-@pytest.mark.parametrize("kind", ["MP3", "OGG"])
-def test_joined_files_do_not_lose_their_later_parts_in_silence(read, kind):
+@pytest.mark.parametrize(("kind", "rate"), [("MP3", 44100), ("OGG", 16000)])
+def test_joined_files_do_not_lose_their_later_parts_in_silence(read, kind, rate):
     with pytest.raises(UsageError, match="joined"):
-        read(encoded(kind, NOISE) + encoded(kind, NOISE))
+        read(encoded(kind, NOISE) + encoded(kind, NOISE, rate))
 
 
 def test_other_faults(read):

@@ -64,6 +64,19 @@ def test_a_folder_is_converted_keyed_by_path_and_scored(speech, generate, tmp_pa
     assert caplog.text.count("audio is converted") == 1
 
 
+def test_no_audio_in_a_folder_is_passed_over(speech, generate, tmp_path):
+    for name, kind in {"a.wav": "WAV", "b.aiff": "AIFF", "c.sph": "NIST", "d.au": "AU"}.items():
+        soundfile.write(tmp_path / name, speech.audio["é-1"], 16000, format=kind)
+    for name in ("a.mp4", "e.webm"):
+        (tmp_path / name).write_bytes(b"\0\0\0\x18ftypmp42" + bytes(500))
+    with pytest.raises(UsageError, match="2 of 6 utterances failed"):
+        generate(tmp_path, "--output-file", output := tmp_path / "out.jsonl")
+    found = {each["id"]: each for each in map(json.loads, output.read_text().splitlines())}
+    assert [found[key]["text"] for key in "bcd"] == [found["a"]["text"]] * 3 != [""] * 3
+    assert "a.mp4 is damaged, or is of a kind" in found["a.mp4"]["error"]
+    assert "e.webm" in found["e"]["error"]
+
+
 def test_a_kaldi_folder_converts_only_on_request(speech, generate, tmp_path):
     soundfile.write(tmp_path / "a.wav", np.stack([speech.audio["é-1"]] * 2, 1), 16000, "FLOAT")
     data = speech.data(tmp_path, wav_scp={"a": tmp_path / "a.wav"})

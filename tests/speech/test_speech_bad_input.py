@@ -46,7 +46,7 @@ def cut_short(path, kind):
 
 BAD_AUDIO = {
     "No such file": lambda path: None,
-    "is not WAV, FLAC, MP3 or Ogg": lambda path: path.write_text("words"),
+    "is of a kind that libsndfile cannot read": lambda path: path.write_text("words"),
     "ends before its header says": lambda path: cut_short(path, "WAV"),
     "is damaged": lambda path: cut_short(path, "FLAC"),
     "8000 Hz, but the model needs 16000": lambda path: soundfile.write(path, np.zeros(900), 8000),

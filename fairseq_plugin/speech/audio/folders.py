@@ -8,9 +8,17 @@ from pathlib import Path
 from fairseq_plugin.errors import UsageError
 from fairseq_plugin.speech.audio.reader import Clip
 
-SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus")
-# Audio that libsndfile cannot decode. It is listed, so that it fails and is not silently lost.
-UNREADABLE_SUFFIXES = (".aac", ".m4a", ".wma")
+READABLE = re.compile(
+    r"\.(wave?|flac|mp[23]|mpga|og[ga]|opus|aif[fc]?|au|snd|sph|nist|caf|w64|rf64|bwf|voc|avr|paf"
+    r"|pvf|8?svx|sd[2s]|ircam|wve)$",
+    re.IGNORECASE,
+)
+# libsndfile cannot decode these. They are listed, so that each fails by name and is not lost.
+UNREADABLE = re.compile(
+    r"\.(aac|m4[abv]|mp4|mov|web[am]|mk[av]|avi|wm[av]|asf|flv|ogv|mpe?g|mts|3g[pa2]|amr|awb"
+    r"|e?ac3|dts|ape|wv[12]?|shn|tta|mpc|spx|gsm|ds[s2f]|dff|alac|raw|pcm|[au]law|vox)$",
+    re.IGNORECASE,
+)
 
 
 def holds_audio(path: str) -> bool:
@@ -28,14 +36,16 @@ def clips(path: str, keeps_spaces: bool = True) -> dict[str, Clip]:
     if not os.path.isdir(path):
         return {_key(os.path.basename(path), keeps_spaces): Clip(path)}
     found: dict[str, Clip] = {}
-    for file in _audio_under(path):
+    for file in sorted(_audio_under(path), key=lambda name: not READABLE.search(name)):
         key = _key(os.path.relpath(file, path), keeps_spaces)
+        if key in found and not READABLE.search(file):  # as a video beside its own sound is
+            key += os.path.splitext(file)[1]
         if key in found:
             both = f"{found[key].source} and {file}"
             raise UsageError(f"{both} would both have the key {key}: move or rename one")
         found[key] = Clip(file)
     if not found:
-        raise UsageError(f"{path} has no WAV, FLAC, MP3 or Ogg file, and no wav.scp or feats.scp")
+        raise UsageError(f"{path} has no audio file, and no wav.scp or feats.scp")
     return found
 
 
@@ -52,7 +62,7 @@ def _key(name: str, keeps_spaces: bool) -> str:
 
 
 def _is_audio(name: str) -> bool:
-    return name.lower().endswith(SUFFIXES + UNREADABLE_SUFFIXES)
+    return bool(READABLE.search(name) or UNREADABLE.search(name))
 
 
 def _audio_under(folder: str) -> Iterator[str]:

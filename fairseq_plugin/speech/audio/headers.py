@@ -52,17 +52,6 @@ def _chunk_patches(
     return {}
 
 
-def mp3_start(read: Read) -> int | None:
-    """Return the position of an MP3's first frame, after any ID3 tags, or None for other audio."""
-    position = 0
-    while (tag := read(position, 10)).startswith(b"ID3") and len(tag) == 10:
-        position += 10 + sum(byte << 7 * (3 - index) for index, byte in enumerate(tag[6:]))
-    head = read(position, 2**16)
-    frame = head.lstrip(b"\0")
-    has_sync_word = int.from_bytes(frame[:2], "big") >= 0xFFE0
-    return position + len(head) - len(frame) if has_sync_word else None
-
-
 def check_ogg_pages(read: Read, size: int) -> None:
     """Raise ValueError for an Ogg that ends inside a page, or has a second part after its end."""
     position, has_ended = 0, False
