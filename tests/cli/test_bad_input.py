@@ -118,7 +118,10 @@ def test_a_reranker_with_another_dictionary(zoo, refused):
 def test_missing_checkpoints(zoo, refused, tmp_path):
     assert refused("--path", f"{zoo.path('lstm')}:no.pt") == "there is no checkpoint at no.pt"
     assert "stray colon" in refused("--path", f"{zoo.path('lstm')}:")
-    assert refused("--path", tmp_path) == f"cannot read {tmp_path}: Is a directory"
+    assert (
+        refused("--path", tmp_path)
+        == f"there is no checkpoint in {tmp_path}: no file's name ends in .pt"
+    )
 
 
 def flip_a_weight(content, path):
