@@ -4,7 +4,6 @@ Both merge by one rule. fastBPE's files have a count after each merge, and no he
 """
 
 import io
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +15,8 @@ from fairseq_plugin.errors import UsageError
 
 
 def apply() -> bool:
-    SubwordNMTBPE.__init__ = _set_up
-    if find_spec("fastBPE") is None:
-        fastBPE.__init__, fastBPE.encode = _set_up, SubwordNMTBPE.encode
+    SubwordNMTBPE.__init__ = fastBPE.__init__ = _set_up
+    fastBPE.encode = SubwordNMTBPE.encode
     return True
 
 

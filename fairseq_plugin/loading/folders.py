@@ -104,6 +104,9 @@ def _languages(task: Any, trained: Any, checkpoint: Preview) -> dict[str, str]:
         stored = data_utils.infer_language_pair(data)
     elif is_bart(checkpoint) and not _matches([f"dict.{stored[0]}.txt"], [data]):
         stored = ["source", "target"]
+    elif task_name(task) == task_name(trained) == "translation" and not (all(given) or all(stored)):
+        names = ", ".join(map(os.path.basename, _matches(["dict*.txt"], [data]))) or "no dictionary"
+        raise UsageError(f"name the languages with -s and -t: {data} has {names}")
     return {key: new for key, old, new in zip(keys, given, stored, strict=True) if not old}
 
 

@@ -118,6 +118,13 @@ def test_a_folder_that_training_wrote_finds_its_data(zoo):
     assert (cfg.task.data, cfg.bpe.bpe_codes) == ("model", "model/bpecodes")
 
 
+def test_languages_that_are_not_stored_are_asked_for(zoo):
+    state = published.text_model(zoo, "postnorm", source_lang=None, target_lang=None)
+    torch.save(state, "model/model.pt")
+    with pytest.raises(UsageError, match=r"-s and -t: model has dict\.de\.txt, dict\.en\.txt"):
+        opened()
+
+
 def test_the_wrong_direction_gets_a_warning(caplog):
     opened("-s de -t en")
     assert "model/model.pt was trained to translate from en to de" in caplog.messages
