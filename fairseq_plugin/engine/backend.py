@@ -16,7 +16,8 @@ from fairseq_plugin.engine.runners import GraphRunner, Runner
 from fairseq_plugin.engine.running import RunningBatch
 from fairseq_plugin.engine.shortlist import Shortlist
 from fairseq_plugin.engine.streams import lease_streams
-from fairseq_plugin.kernels import in_native, in_pytorch, native
+from fairseq_plugin.kernels import in_pytorch, native
+from fairseq_plugin.kernels.fallback import serve_graphs
 from fairseq_plugin.notices import notice, warn
 from fairseq_plugin.search.builder import build_prompt_reader, build_search
 from fairseq_plugin.search.cache import Cache
@@ -49,17 +50,10 @@ class SearchBackend:
         is_light = len(models) == 1 and not (settings.sampling or settings.processors)
         self.is_native = bool(is_light and fast and fast[0].layers.stack)
         self.uses_graphs = is_shared and self._can_use_graphs()
-        # The first stream is the scheduler's. In a graph, each further member has one too.
-        self.streams: list[torch.cuda.Stream] = []
-        if is_shared and device.type == "cuda":
-            self.streams = lease_streams(device, len(models) if self.uses_graphs else 1)
-            if self.uses_graphs and not self.streams:
-                warn("decoding without CUDA graphs, since too many models hold CUDA streams")
-                self.uses_graphs = False
+        self.streams = lease_streams(device, 1) if is_shared and device.type == "cuda" else []
 
     def _can_use_graphs(self) -> bool:
-        # PyTorch's kernels would read the cache's whole capacity at every step of a graph.
-        if not self.settings.wants_graph or self.kernels in (in_pytorch, in_native):
+        if not (self.settings.wants_graph and serve_graphs(self.kernels)):
             return False
         if self.settings.asks_for_allowed_tokens:
             notice("decoding without CUDA graphs, since prefix_allowed_tokens_fn runs on the host")
@@ -71,14 +65,24 @@ class SearchBackend:
         return True
 
     def build(self, capacity: Capacity) -> RunningBatch:
-        cache = Cache(capacity)
-        scorer = self._scorer(capacity, cache)
+        streams = self._streams_for_graphs()
+        cache = Cache(capacity, bool(streams))
+        scorer = self._scorer(capacity, cache, streams)
         search = build_search(scorer, self.settings, capacity, cache, self.kernels, self.observers)
-        runner = (GraphRunner if self.uses_graphs else Runner)(search)
+        runner = GraphRunner(search, streams[0]) if streams else Runner(search)
         prompts = None
         if capacity.has_prompts and self._can_prefill():
             prompts = build_prompt_reader(search, self.settings)
         return RunningBatch(search, runner, prompts)
+
+    def _streams_for_graphs(self) -> list[torch.cuda.Stream]:
+        """Return a stream for each model, on which one search's graphs alone are captured."""
+        if not (self.uses_graphs and serve_graphs(self.kernels)):  # a kernel may have failed since
+            return []
+        streams = lease_streams(self.device, len(self.models))
+        if not streams:
+            warn("decoding without CUDA graphs, since too many models hold CUDA streams")
+        return streams
 
     def _can_prefill(self) -> bool:
         # Each step chooses the target factors that the next one is fed.
@@ -108,7 +112,7 @@ class SearchBackend:
         ends = (settings.eos, *settings.other_ends)
         return ScreenedOutput(layer, capacity, ends) if layer else None
 
-    def _scorer(self, capacity: Capacity, cache: Cache) -> Scorer:
+    def _scorer(self, capacity: Capacity, cache: Cache, streams: list[torch.cuda.Stream]) -> Scorer:
         settings, count = self.settings, len(self.settings.member_weights)
 
         def member(index: int) -> Scorer:
@@ -130,9 +134,15 @@ class SearchBackend:
         scorer, sizes = member(0), (settings.vocabulary, capacity)
         if count > 1:
             members, weights = [scorer, *map(member, range(1, count))], settings.member_weights
-            streams = self.streams[1:count]
-            scorer = Ensemble(members, weights, settings.sums_probabilities, *sizes, streams)
+            scorer = Ensemble(
+                members,
+                weights,
+                settings.sums_probabilities,
+                *sizes,
+                streams[1:count],
+                self.kernels,
+            )
         if settings.lm_weight:
             members, weights = [scorer, member(count)], (1, settings.lm_weight)
-            scorer = Ensemble(members, weights, False, *sizes, self.streams[count:])
+            scorer = Ensemble(members, weights, False, *sizes, streams[count:], self.kernels)
         return scorer

@@ -7,7 +7,8 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from fairseq_plugin.engine.mixing import mix_log_probs
+from fairseq_plugin.kernels import Kernels, Mixture, in_pytorch
+from fairseq_plugin.kernels.mixing import mix_log_probs
 from fairseq_plugin.search.capacity import Admission, Capacity
 from fairseq_plugin.search.prompts import Prefill, PrefillScorer
 from fairseq_plugin.search.scores import Scores, padded_size
@@ -30,15 +31,16 @@ class Ensemble:
         vocabulary: int,
         capacity: Capacity,
         streams: Sequence[torch.cuda.Stream] = (),
+        kernels: Kernels = in_pytorch,
     ):
         self.members = members
         self.weights = weights
         self.sums_probabilities = sums_probabilities
-        self.vocabulary = vocabulary
+        self.mixture = Mixture(weights, sums_probabilities, vocabulary)
+        self.kernels = kernels
         self.streams = streams
         shape = (capacity.logit_rows, padded_size(vocabulary))
         self.mixed = torch.empty(shape, dtype=torch.float32, device=capacity.device)
-        self.mixed[:, vocabulary:].fill_(-torch.inf)
 
     def admit(self, admission: Admission) -> None:
         for member in self.members:
@@ -54,12 +56,10 @@ class Ensemble:
 
     def _mix(self, parts: list[Scores], beam: Beam) -> Scores:
         logits = self.mixed[: beam.tokens.numel()].view(*beam.tokens.shape, -1)
-        members = [part.logits[:, :, : self.vocabulary] for part in parts]
-        normalisers = [part.normaliser for part in parts]
-        out = logits[:, :, : self.vocabulary]
-        mix_log_probs(members, self.weights, self.sums_probabilities, normalisers, out)
-        normaliser = torch.stack(normalisers).sum(0).clamp_(0, 0)  # zero, or any member's NaN
-        return Scores(logits, normaliser, self._mean_attention(parts), self._mix_factors(parts))
+        members, normalisers = [part.logits for part in parts], [part.normaliser for part in parts]
+        normaliser, ceilings = self.kernels.mix(members, normalisers, self.mixture, logits)
+        attention, factors = self._mean_attention(parts), self._mix_factors(parts)
+        return Scores(logits, normaliser, attention, factors, ceilings)
 
     def _score_members(self, beam: Beam, trellis: Trellis, extent: Extent) -> list[Scores]:
         if not self.streams:

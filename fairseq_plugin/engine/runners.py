@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import logging
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -11,10 +10,15 @@ import torch
 
 from fairseq_plugin.engine.memory import is_out_of_memory
 from fairseq_plugin.kernels import PAGES_AHEAD
+from fairseq_plugin.notices import warn
 from fairseq_plugin.search.state import Beam, Extent
 from fairseq_plugin.search.step import Search
 
-logger = logging.getLogger(__name__)
+# The host keeps this many steps queued. Each one costs every sentence a step after its end, so
+# one is enough where a step has so many rows that it outlasts the host's work.
+STEPS_AHEAD, ROWS_OF_A_LONG_STEP = 2, 1024
+# Few rows leave a GPU waiting for launches, so idle ones cost little and buckets can be coarse.
+SMALL_BUCKETS = (1, 8, 32, 64)
 
 _ONE_CAPTURE_AT_A_TIME = threading.Lock()  # torch's rule, for a whole process
 
@@ -42,54 +46,54 @@ class Runner:
 class GraphRunner(Runner):
     """Replays one graph for each bucket of batch sizes. All of them share the search's buffers.
 
-    It must run on a stream that is its own: see `streams`.
+    The graphs outlast the cache's growth. They are captured on a stream of their own (see
+    `streams`), and replayed on the caller's.
     """
 
     lag = 1
     pages_ahead = PAGES_AHEAD
 
-    def __init__(self, search: Search):
+    def __init__(self, search: Search, stream: torch.cuda.Stream):
         super().__init__(search)
         self.extent = Extent.widest(search.capacity)
-        self.can_capture = True
-        self._start_again()
-
-    def _start_again(self) -> None:
         self.graphs: dict[int, torch.cuda.CUDAGraph] = {}
-        self.used: set[int] = set()
         self.pool = torch.cuda.graph_pool_handle()
-        self.layout = self.search.cache.layout
+        self.stream = stream
 
     def batch_size(self, live: int) -> int:
-        return min(bucket_size(live), self.search.capacity.slots)
+        if not self.lag:
+            return live
+        size = next((each for each in SMALL_BUCKETS if live <= each), bucket_size(live))
+        return min(size, self.search.capacity.slots)
 
     def run(self, beam: Beam, extent: Extent) -> int:
-        if self.layout != self.search.cache.layout:
-            self._start_again()  # the graphs hold the cache's old addresses
-        size = len(beam.slots)
-        if size in self.graphs:
-            self.graphs[size].replay()
-            return 1
-        # A real step is the warm-up that a capture needs. It must be on the capturing thread, as
-        # each thread sets up cuBLAS for itself.
-        self.search.step(beam, self.extent)
-        # A batch that drains passes through many buckets once, where a capture would not pay.
-        if size in self.used and self.can_capture:
+        if not self.lag:  # a capture has failed
+            return super().run(beam, extent)
+        self.lag = 1 if beam.tokens.numel() >= ROWS_OF_A_LONG_STEP else STEPS_AHEAD
+        if graph := self.graphs.get(len(beam.slots)):
+            graph.replay()
+        else:
+            # A real step is the warm-up that a capture needs. It must be on the capturing thread,
+            # as each thread sets up cuBLAS for itself.
+            self.search.step(beam, self.extent)
             self._capture(beam)
-        self.used.add(size)
         return 1
 
     def _capture(self, beam: Beam) -> None:
         graph = torch.cuda.CUDAGraph()
         try:
-            with _ONE_CAPTURE_AT_A_TIME, _capturing(graph, self.pool):
+            with (
+                _ONE_CAPTURE_AT_A_TIME,
+                torch.cuda.stream(self.stream),
+                _capturing(graph, self.pool),
+            ):
                 self.search.step(beam, self.extent)
         except Exception as error:
             if is_out_of_memory(error):
                 raise
             cause = str(error).partition("\n")[0]
-            logger.warning("decoding without CUDA graphs, since capture failed: %s", cause)
-            self.can_capture = False
+            warn(f"decoding without CUDA graphs, since capture failed: {cause}")
+            self.lag = 0
             self.graphs.clear()  # the failed one takes their cuBLAS workspace with it
         else:
             self.graphs[len(beam.slots)] = graph

@@ -1,4 +1,4 @@
-"""CUDA streams that no other scheduler has.
+"""CUDA streams that no other scheduler or search has.
 
 torch deals out 32 streams of each priority in turn, so two users may get the same one. Destroying
 a graph frees the cuBLAS workspace of its stream, which every other graph of that stream still

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fairseq_plugin.engine.mixing import mix_log_probs
 from fairseq_plugin.errors import UsageError
 from fairseq_plugin.export.member import MemberDecoder, MemberEncoder
+from fairseq_plugin.kernels.mixing import mix_log_probs
 
 # One model's source: a tensor from `EnsembleEncoder`, or the dict that its own encoder returns.
 Source = TypeVar("Source", Tensor, Mapping[str, Any])

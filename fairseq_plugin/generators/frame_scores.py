@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fairseq_plugin.engine import engines, mixing
+from fairseq_plugin.engine import engines
 from fairseq_plugin.errors import UnsupportedError, UsageError
 from fairseq_plugin.generators.registry import GeneratorRequest
+from fairseq_plugin.kernels import mixing
 from fairseq_plugin.kernels.linear import Backend
 from fairseq_plugin.notices import warn
 from fairseq_plugin.options.job import JobOptions

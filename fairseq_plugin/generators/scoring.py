@@ -10,13 +10,13 @@ from fairseq.sequence_scorer import SequenceScorer
 from torch import Tensor
 
 from fairseq_plugin.engine import builder, engines, locks
-from fairseq_plugin.engine.mixing import mix_log_probs
 from fairseq_plugin.engine.scoring import Scored, Targets, score_targets, scoring_unsupported_reason
 from fairseq_plugin.engine.support import has_plain_forward
 from fairseq_plugin.errors import UnsupportedError
 from fairseq_plugin.generators.members import find_members
 from fairseq_plugin.generators.registry import Caller, GeneratorRequest, register_generator
 from fairseq_plugin.kernels import in_pytorch
+from fairseq_plugin.kernels.mixing import mix_log_probs
 from fairseq_plugin.options import GenerationOptions
 
 

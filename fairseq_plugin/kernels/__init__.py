@@ -2,8 +2,7 @@
 
 import contextlib
 import functools
-import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -12,12 +11,69 @@ from torch import Tensor
 
 from fairseq_plugin.kernels.transfers import Download
 
-logger = logging.getLogger(__name__)
-
 # Logits come in whole blocks, filled up with -inf, so that top-k can look at block maxima first.
 BLOCK = 128
 # A sentence can hold pages for this many steps to come, which then need nothing from the host.
 PAGES_AHEAD = 8
+
+
+Activation = Callable[[Tensor], Tensor]
+
+
+class MovableTable:
+    """A table that may be replaced. Kernels read its address on the device, so graphs follow it."""
+
+    def __init__(self, rows: Tensor):
+        self.address = torch.empty(1, dtype=torch.long, device=rows.device)
+        self.move_to(rows)
+
+    def move_to(self, rows: Tensor) -> None:
+        self.rows = rows
+        self.address.fill_(rows.data_ptr())
+
+
+class PastView(NamedTuple):
+    """Hypothesis (b, k) sees the cache slots `indirection[b, k, :steps[b] + 1]`."""
+
+    indirection: Tensor  # [B, K, T] whose later entries must repeat one of those
+    steps: Tensor  # [B]
+    cache_slots: Tensor  # [B, K] the last that each one sees, which this step writes
+    heads: int
+    bias: Tensor | None  # [distances, heads] in fp32, added to a score by its distance back
+    plans: dict[str, Any]  # starts empty, and keeps what one layer works out for the next
+
+
+class SourceView(NamedTuple):
+    """A sentence's whole beam sees `rows[slot, :lengths[slot]]`."""
+
+    rows: Tensor  # [slots, S] whose later entries must repeat one of those
+    lengths: Tensor  # [slots]
+    slots: Tensor  # [B]
+    heads: int
+    plans: dict[str, Any]
+
+
+class SplitWeight(NamedTuple):
+    """An fp32 layer whose weight is `(high + low) * scales`: see `tensor_cores`."""
+
+    high: Tensor  # [out, in] fp16
+    low: Tensor | None  # the same, unless it is all zeros
+    scales: Tensor  # [out] powers of two
+    bias: Tensor  # [out]
+
+
+class Mixture(NamedTuple):
+    weights: Sequence[float]
+    sums_probabilities: bool  # or else log-probabilities
+    vocabulary: int
+
+
+class Truncation(NamedTuple):
+    """Which tokens may be sampled. A limit applies if it is above 0."""
+
+    top_k: int
+    top_p: float
+    epsilon: float  # the likeliest token is kept all the same (Hewitt et al., 2022)
 
 
 class Norm(NamedTuple):
@@ -93,18 +149,25 @@ class Kernels(Protocol):
     ) -> Tensor:
         """Return `table[tokens[b, k]] * scale + positions[steps[b]]`, as `[B * K, D]`."""
 
-    def plan_attention(
-        self, rows: Tensor, lengths: Tensor, heads: int, memory: Tensor, bias: Tensor | None = None
-    ) -> Any:
-        """Prepare, once for all layers, which rows of a memory each hypothesis attends to.
+    def attend_to_past(self, projected: Tensor, memory: MovableTable, past: PastView) -> Tensor:
+        """Cache the keys and values of `[B * K, 3D]` projections, and attend with their queries.
 
-        Hypothesis (b, k) sees `rows[b, k, :lengths[b]]`. The later entries must repeat one of
-        those. `memory` stands for any tensor of its shape and type. A `[distances, heads]` bias
-        in fp32 is added to a score by its distance from the last row.
+        A row of the memory is `[2D]`: keys, then values.
         """
 
-    def attend(self, queries: Tensor, memory: Tensor, plan: Any) -> Tensor:
-        """Attend with `[B * K, D]` queries to a `[rows, 2 * D]` memory of keys, then values."""
+    def attend_to_source(
+        self, queries: Tensor, memory: MovableTable, source: SourceView, wants_weights: bool = False
+    ) -> tuple[Tensor, Tensor | None]:
+        """Attend with `[B * K, D]` queries. The `[B, K, S]` weights are fp32 means over heads."""
+
+    def split_linear(
+        self,
+        inputs: Tensor,
+        weight: SplitWeight,
+        activation: Activation | None,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """Apply a linear layer and its activation to `[rows, in]`, as exactly as fp32 does."""
 
     def add_norm(self, update: Tensor, residual: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
         """Return the sum of two `[rows, D]` tensors, which may overwrite `update`, and its norm."""
@@ -115,6 +178,18 @@ class Kernels(Protocol):
         That is in fp32, and is NaN for a row with a NaN or an overflow. With it come the
         `[rows, V / BLOCK]` maxima of the blocks, if the same pass finds them. The logits may be
         shifted in place.
+        """
+
+    def mix(
+        self,
+        members: Sequence[Tensor],
+        normalisers: Sequence[Tensor],
+        mixture: Mixture,
+        out: Tensor,
+    ) -> tuple[Tensor, Tensor | None]:
+        """Mix the members' `[B, K, V]` logits into fp32 log-probabilities. Their padding is -inf.
+
+        Return what `normalise` would: zero or any member's NaN, and maybe the blocks' maxima.
         """
 
     def apply_rules(
@@ -140,6 +215,22 @@ class Kernels(Protocol):
         its `[B, K, V / BLOCK]` ceiling, which saves reading most blocks.
         """
 
+    def draw(
+        self,
+        logits: Tensor,
+        parents: Tensor,
+        seeds: Tensor,
+        steps: Tensor,
+        truncation: Truncation,
+        ceilings: Tensor | None = None,
+    ) -> Tensor:
+        """Draw a token from each of these `[B, K]` rows: first a block, and then a token in it.
+
+        A draw uses the Gumbel-max trick, with a hash of the seed, the step and k as its noise.
+        Unlike a search of the cumulative sum, that does not depend on the rounding of thousands of
+        other probabilities, which varies with the batch.
+        """
+
     def keep_first_finished(
         self, candidates: Candidates, beam: BeamState, endings: Endings, eos: int
     ) -> tuple[Candidates, Tensor]:
@@ -159,6 +250,9 @@ class Kernels(Protocol):
         sentence has more than `width` positions so far.
         """
 
+    def put_rows(self, table: MovableTable, indices: Tensor, values: Tensor) -> None:
+        """Write `[N, W]` values to the first W columns of N rows."""
+
     def write_rows(self, writes: Sequence[tuple[Rows, np.ndarray]]) -> None:
         """Copy arrays from the host to rows that do not overlap.
 
@@ -174,29 +268,12 @@ class Kernels(Protocol):
 
 @functools.cache
 def for_device(device: torch.device, dtype: torch.dtype) -> Kernels:
-    """Choose Triton's kernels if they pass a trial, the native ones if they load, or PyTorch's."""
-    from fairseq_plugin.kernels import in_native, in_pytorch, native
+    """Choose Triton's kernels on a GPU, the native ones on a CPU if they load, or PyTorch's."""
+    from fairseq_plugin.kernels import fallback, in_native, in_pytorch, native
 
-    if device.type == "cpu" and native.is_available():
-        return in_native
-    triton = _tried_triton(device, dtype) if device.type == "cuda" else None
-    return triton or in_pytorch
-
-
-def _tried_triton(device: torch.device, dtype: torch.dtype) -> Kernels | None:
-    try:
-        from fairseq_plugin.kernels import in_pytorch, in_triton, trial
-
-        with on_device(device):
-            found, expected = (trial.run(each, device, dtype) for each in (in_triton, in_pytorch))
-        torch.testing.assert_close(found, expected, atol=0.05, rtol=0.02)
-    except torch.cuda.OutOfMemoryError:
-        raise  # this says nothing about Triton, so the trial is run again next time
-    # Triton may be absent, lack a C compiler, or reject the card or the precision.
-    except Exception as error:
-        logger.warning("decoding without Triton kernels or CUDA graphs: %r", error)
-        return None
-    return in_triton
+    if device.type == "cuda":
+        return fallback.triton_or_pytorch(device, dtype)
+    return in_native if device.type == "cpu" and native.is_available() else in_pytorch
 
 
 def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:

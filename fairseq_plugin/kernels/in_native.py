@@ -1,11 +1,15 @@
 """PyTorch's operations, with the native library's passes over fp32 logits on a CPU."""
 
+import functools
+
 import torch
 from torch import Tensor
 
 from fairseq_plugin.kernels import Candidates, Forced, in_pytorch, native
 
-plan_attention, attend, add_norm = in_pytorch.plan_attention, in_pytorch.attend, in_pytorch.add_norm
+attend_to_past, attend_to_source = in_pytorch.attend_to_past, in_pytorch.attend_to_source
+add_norm, split_linear = in_pytorch.add_norm, in_pytorch.split_linear
+mix, put_rows = in_pytorch.mix, in_pytorch.put_rows
 advance_beam = in_pytorch.advance_beam
 embed, apply_rules = in_pytorch.embed, in_pytorch.apply_rules
 keep_first_finished = in_pytorch.keep_first_finished
@@ -31,3 +35,6 @@ def top_k(
     return in_pytorch.top_k_by(
         lambda free: native.top_k(logits, free, count, ceilings), logits, offsets, forced
     )
+
+
+draw = functools.partial(in_pytorch.draw, top_k=top_k)

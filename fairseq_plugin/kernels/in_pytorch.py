@@ -10,8 +10,29 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fairseq_plugin.kernels import BLOCK, BeamState, Candidates, Endings, Forced, Norm, Rows, Rules
+from fairseq_plugin.kernels import (
+    BLOCK,
+    Activation,
+    BeamState,
+    Candidates,
+    Endings,
+    Forced,
+    Mixture,
+    MovableTable,
+    Norm,
+    PastView,
+    Rows,
+    Rules,
+    SourceView,
+    SplitWeight,
+    Truncation,
+)
+from fairseq_plugin.kernels.mixing import mix_log_probs
 from fairseq_plugin.kernels.transfers import Download, upload
+
+# SplitMix64's constants (Steele, Lea and Flood, 2014), as signed integers.
+INCREMENT = 0x9E3779B97F4A7C15 - 2**64
+ROUNDS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64))
 
 # torch says once that its sparse layout is in beta. Spend that here, not in the user's log.
 with warnings.catch_warnings():
@@ -47,7 +68,33 @@ def embed(table: Tensor, tokens: Tensor, scale: float, positions: Tensor, steps:
     return hidden
 
 
-def plan_attention(
+def attend_to_past(projected: Tensor, memory: MovableTable, past: PastView) -> Tensor:
+    width, table = projected.size(1) // 3, memory.rows
+    if not past.plans:
+        past.plans["past"] = _plan(past.indirection, past.steps + 1, past.heads, table, past.bias)
+    table.index_copy_(0, past.cache_slots.reshape(-1), projected[:, width:])
+    return _attend(projected[:, :width], table, past.plans["past"])
+
+
+def attend_to_source(
+    queries: Tensor, memory: MovableTable, source: SourceView, wants_weights: bool = False
+) -> tuple[Tensor, Tensor | None]:
+    table, heads, sentences = memory.rows, source.heads, len(source.slots)
+    if not source.plans:
+        rows, lengths = (each.index_select(0, source.slots) for each in source[:2])
+        by_row = rows.unsqueeze(1).expand(-1, len(queries) // sentences, -1)
+        source.plans["source"] = rows, lengths, _plan(by_row, lengths, heads, table)
+    (rows, lengths, plan), weights = source.plans["source"], None
+    if wants_weights:
+        keys, by_sentence = (
+            _split_heads(table[rows], heads)[0],
+            queries.unflatten(0, (sentences, -1)),
+        )
+        weights = _weights(by_sentence, keys, _hidden(rows, lengths)).mean(1)
+    return _attend(queries, table, plan), weights
+
+
+def _plan(
     rows: Tensor, lengths: Tensor, heads: int, memory: Tensor, bias: Tensor | None = None
 ) -> GatherPlan | SparsePlan:
     hidden = _hidden(rows, lengths)
@@ -68,7 +115,7 @@ def plan_attention(
     return SparsePlan(pattern, starts, keys, heads)
 
 
-def attend(queries: Tensor, memory: Tensor, plan: GatherPlan | SparsePlan) -> Tensor:
+def _attend(queries: Tensor, memory: Tensor, plan: GatherPlan | SparsePlan) -> Tensor:
     if isinstance(plan, SparsePlan):
         return _attend_in_place(queries, memory, plan)
     # [B, K, T, 2D] -> twice [B * K, H, T, D / H]
@@ -79,15 +126,6 @@ def attend(queries: Tensor, memory: Tensor, plan: GatherPlan | SparsePlan) -> Te
     weights = _weights(queries.unsqueeze(1), keys, hidden, bias).to(memory.dtype)
     # A hidden row may hold an earlier batch's NaN, and 0 * NaN is NaN.
     return (weights @ values.masked_fill(hidden.mT, 0)).view(queries.shape)
-
-
-def mean_attention(
-    queries: Tensor, memory: Tensor, rows: Tensor, lengths: Tensor, heads: int
-) -> Tensor:
-    """Return `[B, K, S]` weights in fp32, averaged over heads. A beam shares its source rows."""
-    keys, _ = _split_heads(memory[rows], heads)
-    queries = queries.view(len(rows), -1, queries.size(1))
-    return _weights(queries, keys, _hidden(rows, lengths)).mean(1)
 
 
 def _split_heads(entries: Tensor, heads: int) -> tuple[Tensor, ...]:
@@ -153,6 +191,14 @@ def add_norm(update: Tensor, residual: Tensor, norm: Norm) -> tuple[Tensor, Tens
     return total, layer_norm(total, norm)
 
 
+def split_linear(
+    inputs: Tensor, weight: SplitWeight, activation: Activation | None, out: Tensor | None = None
+) -> Tensor:
+    whole = weight.high.float() if weight.low is None else weight.high.float().add_(weight.low)
+    outputs = torch.addmm(weight.bias, inputs, whole.mul_(weight.scales.unsqueeze(1)).T, out=out)
+    return outputs if activation is None else activation(outputs)
+
+
 def normalise(logits: Tensor) -> tuple[Tensor, Tensor | None]:
     if not _is_tuned(logits):
         normaliser = logits.float().logsumexp(1)
@@ -160,6 +206,16 @@ def normalise(logits: Tensor) -> tuple[Tensor, Tensor | None]:
     # This is twice as fast as logsumexp, which allocates. One NaN fills its row, and stays.
     torch.log_softmax(logits, 1, out=logits)
     return logits[:, 0].clamp(0, 0), None
+
+
+def mix(
+    members: Sequence[Tensor], normalisers: Sequence[Tensor], mixture: Mixture, out: Tensor
+) -> tuple[Tensor, Tensor | None]:
+    weights, sums_probabilities, words = mixture
+    members = [each[:, :, :words] for each in members]
+    mix_log_probs(members, weights, sums_probabilities, normalisers, out[:, :, :words])
+    out[:, :, words:].fill_(-torch.inf)
+    return torch.stack([*normalisers]).sum(0).clamp_(0, 0), None
 
 
 def apply_rules(
@@ -175,7 +231,7 @@ def apply_rules(
     if may_force:
         tokens = rules.prefixes[beam.slots, beam.steps.clamp(max=rules.prefixes.size(1) - 1)]
         tokens.masked_fill_(beam.steps >= rules.limits[beam.slots], rules.eos)
-        tokens = tokens.unsqueeze(1).expand_as(normaliser)
+        tokens = tokens.unsqueeze(1).repeat(1, normaliser.size(1))
         forced = Forced(tokens != rules.pad, tokens, logits.gather(2, tokens.unsqueeze(2))[:, :, 0])
     logits[:, :, rules.eos].masked_fill_((beam.steps < rules.min_length).unsqueeze(1), -torch.inf)
     return forced
@@ -220,6 +276,62 @@ def _best_entries(logits: Tensor, offsets: Tensor, count: int) -> tuple[Tensor, 
     sums = (chosen + offsets.gather(1, best_blocks // blocks.size(2)).unsqueeze(2)).flatten(1)
     best, places = without_nan(sums).topk(min(count, sums.size(1)))
     return best, (places % BLOCK).add_(best_blocks.gather(1, places // BLOCK), alpha=BLOCK)
+
+
+def draw(
+    logits: Tensor,
+    parents: Tensor,
+    seeds: Tensor,
+    steps: Tensor,
+    truncation: Truncation,
+    ceilings: Tensor | None = None,
+    top_k: Callable[..., Candidates] = top_k,
+) -> Tensor:
+    weights, best = logits.softmax(2, dtype=torch.float32), None
+    if truncation.epsilon:
+        weights.mul_(weights >= weights.amax(2, keepdim=True).clamp_(max=truncation.epsilon))
+    if truncation.top_k > 0:
+        sums, tokens = best_of_rows(top_k, logits, truncation.top_k, ceilings)
+        best = weights.gather(2, tokens).masked_fill_(sums.isneginf(), 0)
+    elif truncation.top_p > 0:
+        best = weights.sort(2, descending=True).values
+    if best is not None:
+        if truncation.top_p > 0:
+            best = best.masked_fill(best.cumsum(2) - best >= truncation.top_p, torch.inf)
+        weights.masked_fill_(weights < best.amin(2, keepdim=True), 0)
+
+    weights = weights.unflatten(2, (-1, BLOCK))
+    own = (torch.arange(len(parents), device=parents.device).unsqueeze(1), parents)
+    noise = _noise(_hashed(seeds, steps), parents.size(1), BLOCK + weights.size(2))
+    blocks = (weights.sum(3)[own] / noise[:, :, BLOCK:]).argmax(2)
+    return (weights[(*own, blocks)] / noise[:, :, :BLOCK]).argmax(2) + blocks * BLOCK
+
+
+def best_of_rows(
+    top_k: Callable[..., Candidates], logits: Tensor, count: int, ceilings: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Return each row's `[B, K, count]` best logits and their tokens, by any kind of `top_k`."""
+    # [B, K, V] -> [B * K, 1, V], as if each row were a sentence
+    rows = logits.view(-1, 1, logits.size(2))
+    ceilings = None if ceilings is None else ceilings.view(len(rows), 1, -1)
+    best, tokens, _ = top_k(
+        rows, rows.new_zeros(len(rows), 1, dtype=torch.float32), count, ceilings
+    )
+    return best.view(*logits.shape[:2], -1), tokens.view(*logits.shape[:2], -1)
+
+
+def _noise(keys: Tensor, rows: int, count: int) -> Tensor:
+    """Return `[B, rows, count]` exponential variates."""
+    keys = _hashed(keys.unsqueeze(1), torch.arange(rows, device=keys.device))
+    bits = _hashed(keys.unsqueeze(2), torch.arange(count, device=keys.device))
+    return ((bits >> 41) + (2**22 + 0.5)).div_(2**23).log_().neg_()
+
+
+def _hashed(keys: Tensor, counters: Tensor) -> Tensor:
+    bits = keys + (counters + 1) * INCREMENT
+    for shift, factor in ROUNDS:
+        bits = (bits ^ ((bits >> shift) & (2 ** (64 - shift) - 1))) * factor
+    return bits ^ ((bits >> 31) & (2**33 - 1))
 
 
 def keep_first_finished(
@@ -268,6 +380,10 @@ def advance_beam(
     beam.tokens.copy_(survivors.tokens)
     beam.scores.copy_(survivors.scores).masked_fill_(is_done, -torch.inf)
     beam.parents.copy_(survivors.parents)
+
+
+def put_rows(table: MovableTable, indices: Tensor, values: Tensor) -> None:
+    table.rows[:, : values.size(1)].index_copy_(0, indices, values)
 
 
 def write_rows(writes: Sequence[tuple[Rows, np.ndarray]]) -> None:

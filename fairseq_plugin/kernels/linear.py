@@ -1,6 +1,5 @@
 """A matrix product whose weights are laid out once for the backend that will read them."""
 
-from collections.abc import Callable
 from typing import Literal
 
 import torch
@@ -8,9 +7,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from fairseq_plugin.errors import UsageError
-from fairseq_plugin.kernels import native
+from fairseq_plugin.kernels import Activation, SplitWeight, for_device, native, tensor_cores
 
-Activation = Callable[[Tensor], Tensor]
 # "best" is exact. "int16" rounds about as fp16 does, and is "best" where there is no such kernel.
 Backend = Literal["best", "int16", "int8", "portable"]
 ROUNDING_BACKENDS = ("int16", "int8")
@@ -30,6 +28,7 @@ class Linear:
         backend: Backend = "best",
     ):
         self.native: native.Matrix | None = None
+        self.split: SplitWeight | None = None
         is_tuned = backend != "portable" and weight.is_cpu and weight.dtype == torch.float32
         if backend == "int8":
             _check_int8(is_tuned)
@@ -43,12 +42,27 @@ class Linear:
         else:
             if bias is not None and len(bias) > len(weight):
                 weight = functional.pad(weight, (0, 0, 0, len(bias) - len(weight)))
-            self.weight, self.bias = weight, bias
+            is_tuned = backend != "portable" and weight.is_cuda
+            if (
+                is_tuned
+                and weight.dtype == torch.float32
+                and tensor_cores.are_better(weight.device)
+            ):
+                self.split, self.is_packed = tensor_cores.split(weight.detach(), bias), True
+            else:
+                self.weight, self.bias = weight, bias
+                # cuBLAS can apply a ReLU as it writes. Its GELU is only an approximation.
+                self.fuses_relu = is_tuned and activation is functional.relu
 
     def __call__(self, inputs: Tensor, out: Tensor | None = None) -> Tensor:
         """Map `[rows, in]` to `[rows, out]`, in the memory of `out` if the backend can use it."""
         if self.native is not None:
             outputs = self.native(inputs, out)
+        elif self.split is not None:
+            kernels = for_device(inputs.device, torch.float32)
+            return kernels.split_linear(inputs, self.split, self.activation, out)
+        elif self.fuses_relu and self.bias is not None:
+            return torch._addmm_activation(self.bias, inputs, self.weight.T)
         elif out is not None and self.bias is not None:
             outputs = torch.addmm(self.bias, inputs, self.weight.T, out=out)
         else:

@@ -1,6 +1,6 @@
 """Copies between the host and a device that do not make the host wait for a GPU."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -20,7 +20,10 @@ def upload(values: ArrayLike, device: torch.device, dtype: torch.dtype | None = 
 class Download:
     """Tensors on their way to the host. On a CPU nothing is copied, so they must not change."""
 
-    def __init__(self, tensors: Sequence[Tensor]):
+    def __init__(
+        self, tensors: Sequence[Tensor], unpack: Callable[..., list[np.ndarray]] | None = None
+    ):
+        self._unpack = unpack
         on_gpu = tensors[0].is_cuda
         self._copies = [each.to("cpu", non_blocking=on_gpu) for each in tensors]
         self._event = torch.cuda.current_stream().record_event() if on_gpu else None
@@ -31,4 +34,5 @@ class Download:
     def wait(self) -> list[np.ndarray]:
         if self._event is not None:
             self._event.synchronize()
-        return [each.numpy() for each in self._copies]
+        arrays = [each.numpy() for each in self._copies]
+        return self._unpack(*arrays) if self._unpack else arrays

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from fairseq_plugin.engine.mixing import mix_log_probs
+from fairseq_plugin.kernels.mixing import mix_log_probs
 from fairseq_plugin.refinement.decoder import ParallelDecoder
 
 # Logits are made for this many positions at a time, so that on a CPU they stay in its cache.

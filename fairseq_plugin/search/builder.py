@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fairseq_plugin.kernels import Kernels, Rules
+from fairseq_plugin.kernels import Kernels, Rules, Truncation
 from fairseq_plugin.kernels.transfers import upload
 from fairseq_plugin.search import processors
 from fairseq_plugin.search.allowed import AskForAllowedTokens, FollowTrie
@@ -104,7 +104,7 @@ def _processors(
 
 def _selector(settings: SearchSettings, capacity: Capacity, kernels: Kernels) -> TopK:
     if settings.sampling:
-        return Sampler(capacity, kernels, *settings.sampling, settings.sampling_epsilon)
+        return Sampler(capacity, kernels, Truncation(*settings.sampling, settings.sampling_epsilon))
     if settings.rewards and settings.rewards_after_offers:
         rewards = _by_token(settings, settings.rewards, capacity).nan_to_num(neginf=0)
         return RewardedTopK(settings.beam_size, kernels, rewards)

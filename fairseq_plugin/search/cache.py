@@ -7,52 +7,50 @@ tables indexed in this way, and each entry is written once. The host hands out t
 
 import numpy as np
 import torch
-from torch import Tensor
 
+from fairseq_plugin.kernels import MovableTable
 from fairseq_plugin.search.capacity import Capacity
 
-# Growing moves the tables, after which graphs are captured again, so it happens in large steps.
+# Growing copies the tables, so it happens in large steps.
 GROWTH = 1.5
 # The target cache starts with this many positions for each sentence, and this many slots in all.
 FIRST_POSITIONS, FEWEST_CACHE_SLOTS = 12, 256
 
 
-class PagedTable:
-    """A tensor with a row for each slot of a pool's pages. `rows` is replaced when that grows."""
-
-    def __init__(self, rows: Tensor, is_zeroed: bool):
-        self.rows = rows
-        self.is_zeroed = is_zeroed
-
-    def resize(self, count: int) -> None:
-        old = self.rows
-        allocate = old.new_zeros if self.is_zeroed else old.new_empty
-        self.rows = allocate(count, *old.shape[1:])
-        self.rows[: len(old)] = old
-
-
 class PagePool:
     """Numbered pages. Page 0 is never handed out: idle rows of a graph read and write there."""
 
-    def __init__(self, page_size: int, pages: int, device: torch.device):
+    def __init__(self, page_size: int, pages: int, device: torch.device, most_pages: int = 0):
         self.page_size = page_size
         self.device = device
-        self.tables: list[PagedTable] = []
+        self.tables: list[tuple[MovableTable, bool]] = []  # with whether each is zeroed
         self.size = pages + 1
+        self._reserved = most_pages + 1
         # This is a stack, so that a CPU reuses memory that it has already touched.
         self._free = np.arange(pages, -1, -1)
         self._free_count = pages
 
-    def table(self, dtype: torch.dtype, *shape: int, is_zeroed: bool = False) -> PagedTable:
-        """Add a table. One that holds indices must be zeroed, since idle rows follow them."""
-        rows = torch.empty(0, *shape, dtype=dtype, device=self.device)
-        self.tables.append(table := PagedTable(rows, is_zeroed))
-        table.resize(self.size * self.page_size)
+    def table(self, dtype: torch.dtype, *shape: int) -> MovableTable:
+        """Add a table with a row for each slot of a page. It moves when the pool grows."""
+        rows = torch.empty(self.size * self.page_size, *shape, dtype=dtype, device=self.device)
+        self.tables.append((table := MovableTable(rows), False))
+        return table
+
+    def small_table(self, dtype: torch.dtype, *shape: int) -> MovableTable:
+        """Add one that has room for `most_pages` from the start, so that any graph may read it.
+
+        It is zeroed, since idle rows follow the indices in it.
+        """
+        count = max(self.size, self._reserved) * self.page_size
+        table = MovableTable(torch.zeros(count, *shape, dtype=dtype, device=self.device))
+        self.tables.append((table, True))
         return table
 
     def take(self, count: int) -> np.ndarray:
         if count > self._free_count:
-            self._grow(max(self.size + count - self._free_count, int(self.size * GROWTH)))
+            roomy = int(self.size * GROWTH)
+            roomy = min(roomy, self._reserved) if self._reserved > 1 else roomy
+            self._grow(max(self.size + count - self._free_count, roomy))
         self._free_count -= count
         return self._free[self._free_count : self._free_count + count][::-1].copy()
 
@@ -61,20 +59,23 @@ class PagePool:
         self._free_count += len(pages)
 
     def _grow(self, size: int) -> None:
-        for table in self.tables:  # one at a time, so that there is never a second copy of all
-            table.resize(size * self.page_size)
+        for (
+            table,
+            is_zeroed,
+        ) in self.tables:  # one at a time, so that there is no second copy of all
+            old = table.rows
+            if len(old) < size * self.page_size:
+                allocate = old.new_zeros if is_zeroed else old.new_empty
+                table.move_to(allocate(size * self.page_size, *old.shape[1:]))
+                table.rows[: len(old)] = old
         free = np.concatenate([np.arange(self.size, size)[::-1], self._free[: self._free_count]])
         self.size, self._free, self._free_count = size, np.resize(free, size), len(free)
 
 
 class Cache:
-    def __init__(self, capacity: Capacity):
+    def __init__(self, capacity: Capacity, serves_graphs: bool = False):
         size = capacity.beam_size
         pages = max(capacity.slots * FIRST_POSITIONS, FEWEST_CACHE_SLOTS // size)
-        self.target = PagePool(size, pages, capacity.device)
+        most_pages = capacity.slots * capacity.positions if serves_graphs else 0
+        self.target = PagePool(size, pages, capacity.device, most_pages)
         self.source = PagePool(1, capacity.source_width, capacity.device)
-
-    @property
-    def layout(self) -> tuple[int, int]:
-        """The pools' sizes, which change whenever the tables move."""
-        return self.target.size, self.source.size

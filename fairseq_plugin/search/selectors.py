@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fairseq_plugin.kernels import Candidates, Kernels, in_pytorch
-from fairseq_plugin.kernels.in_pytorch import without_nan
+from fairseq_plugin.kernels.in_pytorch import best_of_rows, without_nan
 from fairseq_plugin.search.capacity import Admission
 from fairseq_plugin.search.scores import Scores
 from fairseq_plugin.search.state import Beam
@@ -39,13 +39,8 @@ class TopK:
 
     def best_of_rows(self, scores: Scores, count: int) -> Tensor:
         """Return each row's `[B, K, count]` best tokens, whether or not the row is forced."""
-        sentences, rows, vocabulary = scores.logits.shape
-        # [B, K, V] -> [B * K, 1, V], as if each row were a sentence
-        logits = scores.logits.view(-1, 1, vocabulary)
-        ceilings = None if scores.ceilings is None else scores.ceilings.view(len(logits), 1, -1)
-        offsets = scores.normaliser.new_zeros(len(logits), 1)
-        best, tokens, _ = self.kernels.top_k(logits, offsets, count, ceilings)
-        return tokens.masked_fill_(best.isneginf(), NO_TOKEN).view(sentences, rows, -1)
+        best, tokens = best_of_rows(self.kernels.top_k, scores.logits, count, scores.ceilings)
+        return tokens.masked_fill_(best.isneginf(), NO_TOKEN)
 
     def offer(self, scores: Scores, beam: Beam, tokens: Tensor) -> Candidates:
         """Make `[B, K * n]` candidates of `[B, K, n]` tokens. A forced row offers only its own."""

@@ -62,7 +62,7 @@ class Search:
         self.selector = selector
         self.finalizer = finalizer
         self.beam = Beam.allocate(capacity)
-        self.trellis = Trellis(capacity, cache.target, factor_starts)
+        self.trellis = Trellis(capacity, cache.target, kernels, factor_starts)
 
     def admit(self, admission: Admission, places: np.ndarray, first_pages: np.ndarray) -> None:
         """Start the requests at these places of the beam."""

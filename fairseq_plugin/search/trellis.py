@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fairseq_plugin.kernels import Candidates, Rows
-from fairseq_plugin.search.cache import PagedTable, PagePool
+from fairseq_plugin.kernels import Candidates, Kernels, MovableTable, Rows
+from fairseq_plugin.search.cache import PagePool
 from fairseq_plugin.search.capacity import Admission, Capacity
 from fairseq_plugin.search.scores import Scores
 from fairseq_plugin.search.state import Beam
@@ -38,18 +38,21 @@ class Lattice(NamedTuple):
 class Trellis:
     """Each cache slot's token, score and parent, on the device."""
 
-    def __init__(self, capacity: Capacity, pool: PagePool, factor_starts: Sequence[int]):
+    def __init__(
+        self, capacity: Capacity, pool: PagePool, kernels: Kernels, factor_starts: Sequence[int]
+    ):
+        self.kernels = kernels
         self.pool = pool
         self.source_width = capacity.source_width
-        self.scores = pool.table(torch.float32, is_zeroed=True)
-        self.tokens, self.parents = (pool.table(torch.long, is_zeroed=True) for _ in range(2))
+        self.scores = pool.small_table(torch.float32)
+        self.tokens, self.parents = (pool.small_table(torch.long) for _ in range(2))
         # Factors are chosen along with the next token, so they are those of the slot's own token.
-        self.factors = pool.table(torch.long, len(factor_starts), is_zeroed=True)
+        self.factors = pool.small_table(torch.long, len(factor_starts))
         self.factor_starts = factor_starts
         # By slot and position, the factors that are given. The last position stands for all later.
         shape = (capacity.slots, capacity.prefix_width + 2, len(factor_starts))
         self.given_factors = torch.zeros(shape, dtype=torch.long, device=capacity.device)
-        self.attention: PagedTable | None = None  # paid while choosing the next token
+        self.attention: MovableTable | None = None  # paid while choosing the next token
 
     @property
     def links(self) -> Candidates:
@@ -92,8 +95,8 @@ class Trellis:
             # never a captured one, so this does not allocate in a graph.
             if self.attention is None:
                 self.attention = self.pool.table(torch.float32, max(width, self.source_width))
-            table = self.attention.rows[:, :width]
-            table.index_copy_(0, beam.cache_slots.reshape(-1), scores.attention.flatten(0, 1))
+            rows = beam.cache_slots.reshape(-1)
+            self.kernels.put_rows(self.attention, rows, scores.attention.flatten(0, 1))
 
     def pages(self, numbers: np.ndarray) -> list[Rows]:
         """Name these pages of each table, as `[pages, K, ...]`, for a `HostTrellis`."""

@@ -102,7 +102,7 @@ def test_a_graph_captured_without_a_prefix_serves_a_batch_with_one(zoo):
     prefix, pair = torch.full((8, 3), 5).cuda(), move_to_cuda(zoo.sample(slice(2)))
     decode(task, models, move_to_cuda(zoo.sample(slice(8))), prefix)
     decode(task, models, pair)
-    assert 2 in batch_of(models[0]).runner.graphs
+    assert 8 in batch_of(models[0]).runner.graphs
     found = decode(task, models, pair, prefix[:2])
     assert_same(found, decode(task, models, pair, prefix[:2], generator="stock"))
 
@@ -119,11 +119,11 @@ def test_nan_does_not_outlive_its_sentence_in_the_buffers(zoo, caplog):
     ]
 
 
-def test_replays_stop_one_step_after_the_end(zoo, replays):
+def test_replays_stop_two_steps_after_the_end(zoo, replays):
     task, models = on_gpu(zoo, "postnorm")
     prefix = torch.tensor([[5, 6, 7, 2]]).cuda()
     decode(task, models, move_to_cuda(zoo.sample(slice(1))), prefix, max_len_b=50, beam=1)
-    assert len(replays) == 3  # steps 0 and 1 are launched, and then come 2, 3 and a late one
+    assert len(replays) == 5  # step 0 is launched, and then come 1, 2, 3 and two late ones
 
 
 def test_calls_that_alternate_between_settings_and_shapes_keep_their_graphs(zoo):
@@ -136,8 +136,7 @@ def test_calls_that_alternate_between_settings_and_shapes_keep_their_graphs(zoo)
                 decode(task, models, move_to_cuda(sample), max_len_b=4, beam=beam)
         return [dict(each.batch.runner.graphs) for _, each in fast_model(models[0]).schedulers]
 
-    for _ in range(2):  # a graph is captured at its second use
-        graphs_of_a_round()
+    graphs_of_a_round()  # the buffers grow in this one
     settled = graphs_of_a_round()
     assert all(settled)
     assert graphs_of_a_round() == settled
@@ -146,7 +145,7 @@ def test_calls_that_alternate_between_settings_and_shapes_keep_their_graphs(zoo)
 def test_destroying_one_models_graphs_leaves_anothers_whole(zoo):
     sample, kept = move_to_cuda(zoo.sample(slice(2))), on_gpu(zoo, "postnorm")
     expected, other = decode(*kept, sample), on_gpu(zoo, "prenorm")
-    for _ in range(31):  # the next of torch's pool is now the stream that `kept` has
+    for _ in range(30):  # the next of torch's pool are now the streams that `kept` has
         torch.cuda.Stream(priority=-1)
     decode(*other, sample)
     fast_model(other[1][0]).schedulers.clear()

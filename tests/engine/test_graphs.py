@@ -1,5 +1,7 @@
 """What only the imitated GPU can show: its waits, its memory limit, and failed captures."""
 
+from unittest import mock
+
 import pytest
 import torch
 from fairseq.utils import move_to_cuda
@@ -8,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from zoo import assert_same, decode
 
 from fairseq_plugin.engine.fast.model import fast_model
+from fairseq_plugin.search import cache
 from fairseq_plugin.search.step import Search
 
 KEYS = ("score", "positional_scores", "attention")
@@ -22,9 +25,7 @@ def on_gpu(zoo, imitated_gpu):
     return load
 
 
-def test_while_sentences_run_the_host_waits_only_for_the_step_before_last(
-    zoo, on_gpu, imitated_gpu
-):
+def test_while_sentences_run_the_host_waits_only_for_earlier_steps(zoo, on_gpu, imitated_gpu):
     loaded, sample = on_gpu("postnorm"), move_to_cuda(zoo.sample())
     decode(*loaded, sample)
     imitated_gpu.waits.clear()
@@ -56,6 +57,8 @@ def test_a_batch_is_decoded_in_the_memory_that_one_sentence_needs(zoo, on_gpu, i
     loaded, memory = on_gpu("postnorm"), imitated_gpu.memory
     sample = move_to_cuda(zoo.sample(slice(8)))
     expected = decode(*zoo.load("postnorm"), zoo.sample(slice(8)), beam=20)
+    fast_model(loaded[1][0])
+    memory.reset_peak()  # the trial of the tensor cores takes more than this tiny model
     decode(*loaded, move_to_cuda(zoo.sample(slice(1))), beam=20)
     memory.limit = memory.peak * 1.2
     assert_same(decode(*loaded, sample, beam=20), expected)
@@ -68,9 +71,89 @@ def test_the_cache_is_not_reserved_for_the_length_limit(zoo, on_gpu, imitated_gp
         ends = torch.tensor([[5, 2]] * 20).cuda()
         decode(task, models, move_to_cuda(zoo.sample()), ends, max_len_b=limit)
         pool = fast_model(models[0]).schedulers[-1][1].batch.search.cache.target
-        return sum(table.rows.nbytes for table in pool.tables)
+        return sum(table.rows.nbytes for table, is_small in pool.tables if not is_small)
 
     assert cache_bytes(1000) == cache_bytes(20)
+
+
+def test_a_growing_cache_keeps_its_graphs(zoo, on_gpu, imitated_gpu, monkeypatch):
+    monkeypatch.setattr(cache, "FIRST_POSITIONS", 1)
+    monkeypatch.setattr(cache, "FEWEST_CACHE_SLOTS", 1)
+    grow, captures = cache.PagePool._grow, []
+    monkeypatch.setattr(
+        cache.PagePool, "_grow", lambda *args: captures.append(imitated_gpu.captures) or grow(*args)
+    )
+    flags, sample = (
+        {"min_len": 20, "max_len_b": 20, "no_repeat_ngram_size": 3},
+        zoo.sample(slice(4)),
+    )
+    expected = decode(*zoo.load("postnorm"), sample, **flags)
+    captures.clear()
+    assert_same(decode(*on_gpu("postnorm"), move_to_cuda(sample), **flags), expected, KEYS)
+    assert captures.count(1) >= 2
+    assert imitated_gpu.captures == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "fault", "keeps_graphs"),
+    [
+        ("top_k", "is wrong", True),
+        ("write_rows", "does not compile", True),
+        ("split_linear", "fails later", True),
+        ("attend_to_source", "fails later", False),
+    ],
+)
+def test_a_run_goes_on_without_a_kernel_that_fails(
+    zoo, on_gpu, imitated_gpu, monkeypatch, caplog, name, fault, keeps_graphs
+):
+    from fairseq_plugin.kernels import in_triton
+
+    kernel, calls = getattr(in_triton, name), []
+
+    def faulty(*args):
+        calls.append(name)
+        if fault == "is wrong":
+            return [each.flip(1) for each in kernel(*args)]
+        if fault == "fails later" and len(calls) < 3:
+            return kernel(*args)
+        raise RuntimeError("at 3:4:\nout of resources")
+
+    monkeypatch.setattr(in_triton, name, faulty)
+    expected, loaded = decode(*zoo.load("postnorm"), zoo.sample(slice(4))), on_gpu("postnorm")
+    assert_same(decode(*loaded, move_to_cuda(zoo.sample(slice(4)))), expected, KEYS)
+    (said,) = [line for line in caplog.messages if "going on without" in line]
+    assert name in said
+    assert "\n" not in said
+    assert bool(imitated_gpu.replays) == keeps_graphs
+
+
+def test_where_triton_does_not_work_one_line_says_so(zoo, on_gpu, monkeypatch, caplog):
+    from fairseq_plugin.kernels import in_triton
+
+    for name in in_triton.__all__:
+        monkeypatch.setattr(in_triton, name, mock.Mock(side_effect=RuntimeError("no C compiler")))
+    expected = decode(*zoo.load("postnorm"), zoo.sample(slice(2)))
+    assert_same(decode(*on_gpu("postnorm"), move_to_cuda(zoo.sample(slice(2)))), expected)
+    assert [each.message for each in caplog.records if each.levelname == "WARNING"] == [
+        "decoding without Triton kernels or CUDA graphs: RuntimeError: no C compiler"
+    ]
+
+
+@pytest.mark.parametrize("verdict", ["on tensor cores", "no faster", "less exact"])
+def test_tensor_cores_take_fp32_only_if_faster_and_as_exact(
+    zoo, on_gpu, imitated_gpu, monkeypatch, caplog, verdict
+):
+    from fairseq_plugin.kernels import in_triton
+
+    imitated_gpu.has_tensor_cores, product = verdict != "no faster", in_triton.split_linear
+    if verdict == "less exact":
+        monkeypatch.setattr(in_triton, "split_linear", lambda *args: product(*args) * (1 - 1e-5))
+    expected, loaded = decode(*zoo.load("postnorm"), zoo.sample(slice(2))), on_gpu("postnorm")
+    assert_same(decode(*loaded, move_to_cuda(zoo.sample(slice(2)))), expected, KEYS)
+    (said,) = [line for line in caplog.messages if line.startswith("fp32 products")]
+    assert verdict in said
+    is_split = fast_model(loaded[1][0]).weights.vocabulary_projection.split is not None
+    assert is_split == (verdict == "on tensor cores")
 
 
 def test_a_failed_capture_falls_back_to_launching_each_step(zoo, on_gpu, monkeypatch, caplog):

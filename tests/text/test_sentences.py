@@ -33,7 +33,9 @@ def test_where_a_paragraph_is_split(language, marked):
 def test_no_character_is_lost():
     chance = random.Random(0)
     for _ in range(500):
-        text = "".join(chance.choices([*'aB3.?"( \t\n\r。।é😀\x1c\xa0\u2028\udc80', "Dr. ", ". "], k=30))
+        text = "".join(
+            chance.choices([*'aB3.?"( \t\n\r。।é😀\x1c\xa0\u2028\udc80', "Dr. ", ". "], k=30)
+        )
         sentences, gaps = split(text, chance.choice(["en", "de", "zh", "hi"]))
         assert all(sentences)
         assert not "".join(gaps).strip()

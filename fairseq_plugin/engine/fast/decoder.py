@@ -12,7 +12,7 @@ from fairseq_plugin.engine.fast.screened import ScreenedOutput
 from fairseq_plugin.engine.fast.source import SourceMemory
 from fairseq_plugin.engine.fast.weights import DecoderWeights, SelfAttention
 from fairseq_plugin.engine.shortlist import Shortlist
-from fairseq_plugin.kernels import Kernels, in_pytorch
+from fairseq_plugin.kernels import Kernels, PastView, SourceView
 from fairseq_plugin.kernels.linear import Linear
 from fairseq_plugin.search.cache import Cache
 from fairseq_plugin.search.capacity import Admission, Capacity
@@ -141,29 +141,20 @@ class FastDecoder:
 
     def _layers(self, hidden: Tensor, beam: Beam, extent: Extent) -> tuple[Tensor, Tensor | None]:
         """Return the last states, and if wanted the last layer's attention, averaged over heads."""
-        kernels, layers, source = self.kernels, self.weights.layers, self.source.tables
-        width, cache_slots = hidden.size(1), beam.cache_slots.reshape(-1)
-        indirection = beam.indirection[:, :, : extent.last_step + 1]
-        past_plan = kernels.plan_attention(
-            indirection, beam.steps + 1, layers.heads, self.past[0].rows, self.distance_bias
-        )
-        if source:
-            rows, lengths = self.source.rows_of(beam, extent)
-            shared_rows = rows.unsqueeze(1).expand(*beam.tokens.shape, -1)
-            source_plan = kernels.plan_attention(shared_rows, lengths, layers.heads, source[1].rows)
-        attention = None
+        kernels, layers, memory = self.kernels, self.weights.layers, self.source
+        indirection, heads = beam.indirection[:, :, : extent.last_step + 1], layers.heads
+        past = PastView(indirection, beam.steps, beam.cache_slots, heads, self.distance_bias, {})
+        rows = memory.rows[:, : extent.source_width]
+        source, attention = SourceView(rows, memory.lengths, beam.slots, heads, {}), None
 
         def attend(block: int, projected: Tensor) -> Tensor:
             nonlocal attention
             if block in self.past:
-                memory = self.past[block].rows.index_copy_(0, cache_slots, projected[:, width:])
-                return kernels.attend(projected[:, :width], memory, past_plan)
-            memory = source[block].rows
-            if block == self.reporting_block:
-                attention = in_pytorch.mean_attention(
-                    projected, memory, rows, lengths, layers.heads
-                )
-            return kernels.attend(projected, memory, source_plan)
+                return kernels.attend_to_past(projected, self.past[block], past)
+            # The reporting block is the last, so no other one overwrites its weights.
+            table, reports = memory.tables[block], block == self.reporting_block
+            mixed, attention = kernels.attend_to_source(projected, table, source, reports)
+            return mixed
 
         return layers(hidden, kernels, attend), attention
 
@@ -187,4 +178,5 @@ class FastDecoder:
         """Return the output layer of the shortlisted tokens alone."""
         weights, tokens = self.weights, shortlist.tokens
         weight, bias = weights.output_weight[tokens], weights.output_bias[tokens]
-        return Linear(weight, bias, None, weights.backend)
+        # A graph needs plain weights, which can be overwritten in place.
+        return Linear(weight, bias, None, "portable" if weight.is_cuda else weights.backend)

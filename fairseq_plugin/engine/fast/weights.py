@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fairseq_plugin.heap import trim_heap
-from fairseq_plugin.kernels import Kernels, Norm, in_pytorch, native
-from fairseq_plugin.kernels.linear import ROUNDING_BACKENDS, Activation, Backend, Linear
+from fairseq_plugin.kernels import Activation, Kernels, Norm, in_pytorch, native
+from fairseq_plugin.kernels.linear import ROUNDING_BACKENDS, Backend, Linear
 from fairseq_plugin.kernels.transfers import upload
 from fairseq_plugin.lazy import lazy
 from fairseq_plugin.models.embeddings import AdaptiveEmbedding, LearnedPositions

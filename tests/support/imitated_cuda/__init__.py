@@ -41,6 +41,7 @@ def imitate(memory_limit: int = MEMORY_LIMIT, interpret: bool = False) -> Iterat
     import torch._dynamo
 
     from fairseq_plugin import kernels
+    from fairseq_plugin.kernels import tensor_cores
 
     if Machine.active is not None:
         raise RuntimeError("the imitated GPU is already on")
@@ -54,12 +55,14 @@ def imitate(memory_limit: int = MEMORY_LIMIT, interpret: bool = False) -> Iterat
             # A CUDA build of torch would hand an LSTM's weights to the real cuDNN.
             mock.patch.object(torch.backends.cudnn, "is_acceptable", return_value=False),
             mock.patch.object(threading.Thread, "start", _start_with_the_mode),
+            mock.patch.multiple(tensor_cores, _is_faster=lambda *_: handle.has_tensor_cores),
             DeviceMode(),
         ):
             stack.enter_context(patch)
         # The choice of kernels that was made for one kind of device must not serve the other.
-        kernels.for_device.cache_clear()
-        stack.callback(kernels.for_device.cache_clear)
+        for choice in (kernels.for_device, tensor_cores.are_better):
+            choice.cache_clear()
+            stack.callback(choice.cache_clear)
         yield handle
 
 

@@ -23,6 +23,7 @@ from imitated_cuda.memory import Pool, index_of, on_the_host, place, poison, sto
 aten = torch.ops.aten
 READ_BY_THE_HOST = {aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten._unique2}
 ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty}
+KERNELS_OF = {"top_k": 2}  # the stand-ins that take the place of more than one
 
 
 class Launch(NamedTuple):
@@ -145,12 +146,27 @@ class Recorder(TorchDispatchMode):
             return self.capture.record(packet.__name__, operator, args, kwargs, written)
 
 
+class LaunchCounter(TorchDispatchMode):
+    """Counts those operators of one call that write or compute something."""
+
+    def __torch_dispatch__(self, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with on_the_host():
+            result, packet = operator(*args, **kwargs or {}), operator.overloadpacket
+            given = {id(storage_of(each)) for each in tensors_in((args, kwargs))}
+            is_new = any(id(storage_of(each)) not in given for each in tensors_in(result))
+            writes = operator._schema.is_mutable and torch.Tag.inplace_view not in operator.tags
+            if (writes or is_new) and packet not in ALLOCATIONS:
+                machine().count_launch(packet.__name__)
+            return result
+
+
 def launch(name: str, index: int, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Run a function as one kernel: a graph notes it whole, and its temporaries take no memory."""
     with on_the_host():
         if capture := machine().queue(index).capture:
             written = [each for each in tensors_in((args, kwargs)) if index_of(each) is not None]
             return capture.record(name, function, args, kwargs, written)
+        machine().count_launch(name, KERNELS_OF.get(name, 1))
         result = function(*args, **kwargs)
         for tensor in tensors_in(result):
             place(tensor, machine().memories[index])

@@ -62,6 +62,9 @@ class Machine:
         self.memory = self.memories[0]
         self.waits: Counter[str] = Counter()
         self.captures = self.replays = 0
+        # Set this to a Counter to count, by line, what is launched outside a graph. That is slow.
+        self.launches: Counter[str] | None = None
+        self.has_tensor_cores = True  # nothing is timed here, so this answers the trial of speed
         self.thread = _PerThread()
         self.default_queues = [Queue(index, 0) for index in range(DEVICES)]
         self.pooled_queues: dict[tuple[int, int, int], Queue] = {}
@@ -115,6 +118,10 @@ class Machine:
         if queue.capture is not None:
             raise queue.capture.invalidated(f"{action} is not permitted on a capturing stream")
         self.wait(action, queue.clock)
+
+    def count_launch(self, name: str, count: int = 1) -> None:
+        if self.launches is not None:
+            self.launches[f"{name} at {_caller()}"] += count
 
     def refuse_in_capture(self, action: str) -> None:
         for capture in list(self.open_captures):

@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _device
 
 from imitated_cuda import transfers
-from imitated_cuda.graphs import Recorder, launch
+from imitated_cuda.graphs import LaunchCounter, Recorder, launch
 from imitated_cuda.machine import Machine, machine
 from imitated_cuda.memory import index_of, is_pinned, pin, place, poison, storage_of, tensors_in
 
@@ -67,7 +67,8 @@ def _operate(name: str, function: Any, args: Any, kwargs: Any) -> Any:
 
 def _run(name: str, function: Any, args: Any, kwargs: Any, index: int) -> Any:
     capture = machine().queue(index).capture
-    with Recorder(capture) if capture else contextlib.nullcontext():
+    watcher = contextlib.nullcontext() if machine().launches is None else LaunchCounter()
+    with Recorder(capture) if capture else watcher:
         result = function(*args, **kwargs)
     fresh = [each for each in tensors_in(result) if index_of(each) is None]
     given = {id(storage_of(each)) for each in tensors_in((args, kwargs))} if fresh else ()

@@ -28,6 +28,7 @@ def copied(target: Tensor, source: Tensor, non_blocking: bool) -> None:
     queue = machine().queue(index)
     if queue.capture is not None:
         raise queue.capture.invalidated("a copy to or from another device during a capture")
+    machine().count_launch("a transfer")
     if leaves is not None and reaches is not None:
         return
     if not non_blocking or (reaches is None and not is_pinned(target)):

@@ -1,12 +1,13 @@
 """Triton's launches, which bypass torch: run in its interpreter, or stood in for by PyTorch."""
 
+import ctypes
 import functools
-import inspect
 import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 from unittest import mock
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -16,6 +17,8 @@ from imitated_cuda.machine import machine
 from imitated_cuda.memory import index_of, on_the_host, tensors_in
 from imitated_cuda.tensors import topk_with_last_ties_first
 
+# These fill their own staging buffers, and only their one kernel is stood in for.
+STAGED = ("write_rows", "swap_rows", "read_rows")
 _INTERPRETER_LOCK = threading.Lock()  # the interpreter keeps its place in globals
 
 
@@ -23,9 +26,9 @@ def interpreted() -> list[Any]:
     """Patches that run the real kernels in Triton's interpreter, which is slow."""
     from triton.runtime.interpreter import InterpretedFunction
 
-    from fairseq_plugin.kernels import in_triton
+    from fairseq_plugin.kernels.in_triton.layers import add_norm_kernel
 
-    if not any(isinstance(each, InterpretedFunction) for each in vars(in_triton).values()):
+    if not isinstance(add_norm_kernel, InterpretedFunction):
         raise RuntimeError("set TRITON_INTERPRET=1 before Triton is imported")
     interpret = InterpretedFunction.run
 
@@ -43,16 +46,17 @@ def stood_in_for() -> list[Any]:
     """Patches that put each function of in_pytorch in the place of its namesake in in_triton."""
     from fairseq_plugin.kernels import in_pytorch, in_triton
 
-    stand_ins: dict[str, Any] = {
-        name: functools.partial(_launch, name, _as_on_a_device(getattr(in_pytorch, name)))
-        for name, function in inspect.getmembers(in_triton, inspect.isfunction)
-        if function.__module__ == in_triton.__name__
-        and not name.startswith("_")
-        and hasattr(in_pytorch, name)
+    functions = vars(in_pytorch) | {"attend_to_past": _past, "attend_to_source": _source}
+    stand_ins = {
+        name: functools.partial(_launch, name, _as_on_a_device(functions[name]))
+        for name in in_triton.__all__
+        if name not in STAGED
     }
-    stand_ins["plan_attention"] = lambda *args, **kwargs: _Plan(args, kwargs)
-    stand_ins["attend"] = functools.partial(_launch, "attend", _attend)
-    return [mock.patch.multiple(in_triton, **stand_ins)]
+    copy_rows = functools.partial(_launch, "copy_rows", _copy_rows)
+    return [
+        mock.patch.multiple(in_triton, **stand_ins),
+        mock.patch.object(in_triton.rows, "copy_rows", copy_rows),
+    ]
 
 
 def _launch(name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -85,27 +89,46 @@ def _as_on_a_device(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-class _Plan(NamedTuple):
-    """The arguments of `plan_attention`, put by until the lengths can be read."""
-
-    args: Any
-    kwargs: Any
-
-
-def _attend(*args: Any, **kwargs: Any) -> Tensor:
+def _past(projected: Tensor, memory: Any, past: Any) -> Tensor:
+    """Like Triton's kernel, this reads no position past the longest sentence's."""
     from fairseq_plugin.kernels import in_pytorch
 
-    planned = [_planned(each) if isinstance(each, _Plan) else each for each in args]
-    return in_pytorch.attend(*planned, **kwargs)
+    _check_address(memory)
+    seen = past.indirection[:, :, : int(past.steps.max()) + 1]
+    return in_pytorch.attend_to_past(projected, memory, past._replace(indirection=seen, plans={}))
 
 
-def _planned(plan: _Plan) -> Any:
-    """Like Triton's kernel, this reads no row past a sentence's length."""
+def _source(queries: Tensor, memory: Any, source: Any, *rest: Any) -> Any:
     from fairseq_plugin.kernels import in_pytorch
 
-    slots, lengths, *rest = plan.args
-    slots = slots[..., : max(1, int(lengths.max()))]
-    is_live = torch.arange(slots.size(-1)) < lengths.view(-1, 1, 1)
-    return in_pytorch.plan_attention(
-        slots.where(is_live, slots[..., :1]), lengths, *rest, **plan.kwargs
-    )
+    _check_address(memory)
+    rows = source.rows if any(rest) else source.rows[:, : max(1, int(source.lengths.max()))]
+    return in_pytorch.attend_to_source(queries, memory, source._replace(rows=rows, plans={}), *rest)
+
+
+def _check_address(table: Any) -> None:
+    if table.address.item() != table.rows.data_ptr():
+        raise AssertionError("a kernel would read a table at an address that it has left")
+
+
+def _copy_rows(staged: Tensor, packed: Tensor, tables: int, most: int, direction: str) -> None:
+    words, packed_bytes = staged.numpy().view(np.int64), packed.numpy()
+    for copy in words[: 8 * tables].reshape(tables, 8).tolist():
+        address, stride, width, count, indices_start, packed_start, packed_stride, period = copy
+        if not width:
+            continue
+        rows = words[indices_start // 8 :][:count]
+        others = words[packed_start // 8 :][:count] if direction == "swap" else rows
+        last = int(max(rows.max(), others.max()))
+        memory = (ctypes.c_uint8 * (last * stride + width)).from_address(address)
+        table = np.ndarray((last + 1, width), np.uint8, memory, strides=(stride, 1))
+        if direction == "swap":
+            table[rows], table[others] = table[others], table[rows]
+            continue
+        values = np.ndarray(
+            (count, period), np.uint8, packed_bytes, packed_start, (packed_stride, 1)
+        )
+        if direction == "write":
+            table[rows] = np.tile(values, width // period)
+        else:
+            values[:] = table[rows]
