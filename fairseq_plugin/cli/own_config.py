@@ -11,33 +11,42 @@ from typing import Any
 import yaml
 
 from fairseq_plugin.errors import as_usage_error
+from fairseq_plugin.formats.configs import ConfigLoader
 
-SCHEMAS = ("config", "generate")  # a config that lists one of these under `defaults` is whole
+SCHEMAS = ("config", "generate")  # a whole config lists one of these under `defaults`
 
 
-def as_overrides(words: list[str]) -> list[str]:
-    """Return Hydra's arguments, with a partial config's keys in place of its name."""
+def read(words: list[str]) -> tuple[list[str], list[Path]]:
+    """Return Hydra's arguments, and the configs that they may make it read.
+
+    A partial config's keys take the place of its name.
+    """
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--config-name", "-cn", default="")
     parser.add_argument("--config-dir", "-cd")
     parser.add_argument("--config-path", "-cp")
     named, others = parser.parse_known_args(words)
-    folder = named.config_dir or named.config_path
-    path = Path(folder or "", f"{named.config_name.removesuffix('.yaml')}.yaml")
-    if not (folder and path.is_file()):
-        return words
+    if not (folder := named.config_dir or named.config_path):
+        return words, []
+    files = [path for depth in range(3) for path in Path(folder).glob("*/" * depth + "*.y*ml")]
+    names = (named.config_name + suffix for suffix in ("", ".yaml", ".yml"))
+    if not (name := next((each for each in names if Path(folder, each).is_file()), None)):
+        return words, files
+    files.append(path := Path(folder, name))
     with as_usage_error(f"cannot read {path}"):
-        config = dict(yaml.safe_load(path.read_bytes()) or {})
-        defaults = config.pop("defaults", None) or []
-        if any(each in SCHEMAS for each in defaults):
-            return words
-        chosen = {key: name for each in defaults if each != "_self_" for key, name in each.items()}
-    keys = chosen | dict(_keys(config))
+        config = dict(yaml.load(path.read_bytes(), ConfigLoader) or {})
+        defaults = config.pop("defaults", [])
+        # Without `_self_`, Hydra 1.0 would let the schema's defaults replace the config's values.
+        if "_self_" in defaults and any(each in SCHEMAS for each in defaults):
+            return [name if word == named.config_name else word for word in words], files
+        groups = (each for each in defaults if each not in ("_self_", *SCHEMAS))
+        chosen = {key: name for each in groups for key, name in each.items()}
+    keys = {key: name or "null" for key, name in chosen.items()} | dict(_keys(config))
     given = {word.lstrip("+~").partition("=")[0] for word in others}
     overrides = [f"{key}={value}" for key, value in keys.items() if key not in given]
     # Hydra wants all of its overrides side by side.
     first = next((n for n, word in enumerate(others) if "=" in word), len(others))
-    return ["--config-dir", folder, *others[:first], *overrides, *others[first:]]
+    return ["--config-dir", folder, *others[:first], *overrides, *others[first:]], files
 
 
 def _keys(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
