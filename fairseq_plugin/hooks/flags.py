@@ -139,6 +139,9 @@ def _parse(
                 parser.set_defaults(**{key: value})
     parsed = parse(parser, input_args, *more, **how)
     arguments = vars(parsed[0] if isinstance(parsed, tuple) else parsed)
+    if parser.get_default("generator") and "sacrebleu_tokenizer" in arguments:
+        # 13a is also fairseq's default, so only the words show whether it was asked for.
+        arguments["sacrebleu_by_language"] = not any(n.startswith("--sacrebleu-t") for n in given)
     languages = (arguments.get("source_lang", "en"), arguments.get("target_lang", "en"))
     if (
         parser.get_default("generator")

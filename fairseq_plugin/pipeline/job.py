@@ -21,7 +21,7 @@ from fairseq_plugin.notices import notice, warn
 from fairseq_plugin.options import GenerationOptions
 from fairseq_plugin.pipeline import checks, choice, resume, settings
 from fairseq_plugin.pipeline.log import LogFile, log_path, open_log
-from fairseq_plugin.pipeline.metrics import scoring_name
+from fairseq_plugin.pipeline.metrics import ADDED, scoring_name
 from fairseq_plugin.pipeline.progress import Progress, ShownProgress
 from fairseq_plugin.pipeline.run import refuse_failures, run
 from fairseq_plugin.pipeline.sharding import join_ranks, shard_of
@@ -124,7 +124,7 @@ class Job:
         if metrics.sentences:
             lines = metrics.lines(lambda text: source.score_line(totals, metrics.sentences, text))
             write_log(log, "".join(f"{line}\n" for line in lines))
-        elif unused := self.options.changed("sacrebleu", "chrf", "ter"):
+        elif unused := self.options.changed(*ADDED):
             warn(f"{', '.join(unused)}: no effect without references")
         elif scoring_name(self.cfg) != "bleu":
             warn("--scoring: no effect without references")

@@ -3,8 +3,6 @@
 import json
 import math
 import re
-import sys
-import unicodedata
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,11 +13,13 @@ from sacrebleu.metrics.ter import TERScore
 
 from fairseq_plugin.errors import as_usage_error
 from fairseq_plugin.extras import require
+from fairseq_plugin.formats import accents
 from fairseq_plugin.notices import notice, warn
 from fairseq_plugin.options import GenerationOptions
 from fairseq_plugin.pipeline.detokenizer import Detokenizer
 
 SCORED_AT_ONCE = 200  # a reference's n-grams take far more memory than its text
+ADDED = ("sacrebleu", "chrf", "ter")  # the options that each add a metric
 LANGUAGES = {"zho": "zh", "jpn": "ja", "kor": "ko"}  # NLLB's names, and sacreBLEU's
 
 
@@ -120,6 +120,8 @@ class FairseqMetric(Metric):
     def __init__(self, cfg: Any, options: GenerationOptions, detokenizer: Detokenizer):
         known, name = detokenizer.target_dictionary, scoring_name(cfg)
         self.name = "BLEU4" if name == "bleu" else name  # as fairseq's line calls it
+        if name == "sacrebleu" and cfg.scoring.sacrebleu_tokenizer is None:
+            cfg.scoring.sacrebleu_tokenizer = "13a"
         self.scorer = scoring.build_scorer(cfg.scoring, known)
         self.scores_words = detokenizer.subwords.post_process is not None
         self.scores_words |= detokenizer.replacements is not None
@@ -217,37 +219,44 @@ class Metrics:
         references: int = 0,  # for each line, from files
     ):
         name = scoring_name(cfg)
-        # Characters in fairseq's own manner are no setting of sacreBLEU's.
-        is_signed = name == "sacrebleu" and not cfg.scoring.sacrebleu_char_level
-        wants_bleu = is_signed or options.sacrebleu or (references > 1 and name == "bleu")
-        self.signed: list[Signed] = [Bleu(_bleu(cfg, is_signed))] if wants_bleu else []
-        main: list[Metric] = []
-        if is_signed or (wants_bleu and name == "bleu"):
-            main = [self.signed[0]]
-            if not (is_signed or options.sacrebleu):
-                notice("there are several references, so BLEU is sacreBLEU's")
-        elif has_main:
-            main = [FairseqMetric(cfg, options, detokenizer)]
-            if references > 1:
-                warn(f"--scoring {name} reads only the first reference of each line")
-        self.signed += [Chrf(CHRF())] * options.chrf + [Ter(TER())] * options.ter
-        self.summarised = [*own, *main]
-        self.last = [Perplexity()] * options.score_reference
+        self.signed: list[Signed] = []
+        self.summarised: list[Metric] = list(own)
+        self.last: list[Metric] = []
+        if options.score_reference:  # the outputs are the references, so there is no BLEU
+            self.last.append(Perplexity())
+            if unused := options.changed(*ADDED) + ["--scoring"] * (name != "bleu"):
+                warn(f"{', '.join(unused)}: no effect with --score-reference")
+        else:
+            # Characters in fairseq's own manner are no setting of sacreBLEU's.
+            is_signed = name == "sacrebleu" and not cfg.scoring.sacrebleu_char_level
+            if is_signed or options.sacrebleu or (references > 1 and name == "bleu"):
+                self.signed.append(Bleu(_bleu(cfg, is_signed)))
+            if is_signed or (self.signed and name == "bleu"):
+                self.summarised.append(self.signed[0])
+                if not (is_signed or options.sacrebleu):
+                    notice("there are several references, so BLEU is sacreBLEU's")
+            elif has_main:
+                self.summarised.append(FairseqMetric(cfg, options, detokenizer))
+                if references > 1:
+                    warn(f"--scoring {name} reads only the first reference of each line")
+            if options.chrf:
+                self.signed.append(Chrf(CHRF()))
+            if options.ter:
+                self.signed.append(Ter(TER()))
         self.all = list(dict.fromkeys([*self.summarised, *self.signed, *self.last]))
         self.sentences = self.tokenised = 0
 
     @property
     def scorer(self) -> Any:
         """The scorer that fairseq-generate's `main` returns."""
-        main = self.summarised[-1] if self.summarised else None
+        main = (self.last or self.summarised or [None])[-1]
         return getattr(main, "scorer", main)
 
     def add(self, pairs: list[Pair]) -> None:
         self.sentences += len(pairs)
+        pairs = list(map(_composed, pairs))
         for metric in self.all:
             metric.add(pairs)
-        if any(map(_differs_in_accents, pairs)):
-            warn("some references have accents apart from their letters (NFD), which lowers scores")
         if not self.signed:
             return
         if any("@@ " in pair.output or "\u2581" in pair.output for pair in pairs):
@@ -260,7 +269,8 @@ class Metrics:
         """Return the lines that end the log."""
         summary = ", ".join(metric.result_string() for metric in self.summarised)
         signed = [metric.signed() for metric in self.signed]
-        return [*signed, around_summary(summary), *(each.result_string() for each in self.last)]
+        around = [around_summary(summary)] if summary else []
+        return [*signed, *around, *(each.result_string() for each in self.last)]
 
     def as_json(self) -> list[dict[str, Any]]:
         """Return the report's scores.
@@ -277,18 +287,14 @@ def scoring_name(cfg: Any) -> str:
 def _bleu(cfg: Any, has_flags: bool) -> BLEU:
     """Build BLEU with the tokenizer that was asked for, or sacreBLEU's for the target language."""
     language = re.split("[-_]", getattr(cfg.task, "target_lang", None) or "")[0]
-    tokenize = str(cfg.scoring.sacrebleu_tokenizer) if has_flags else None
-    # 13a is also fairseq's default, so only the command line shows that it was asked for.
-    if tokenize == "13a" and not any(re.search("sacrebleu.tok", word) for word in sys.argv):
-        tokenize = None
+    tokenize = cfg.scoring.sacrebleu_tokenizer if has_flags else None  # None unless it was given
     lowercase = has_flags and cfg.scoring.sacrebleu_lowercase
     with as_usage_error("cannot set up sacreBLEU"):
-        return BLEU(lowercase, True, tokenize, trg_lang=LANGUAGES.get(language, language))
+        return BLEU(
+            lowercase, True, tokenize and str(tokenize), trg_lang=LANGUAGES.get(language, language)
+        )
 
 
-def _differs_in_accents(pair: Pair) -> bool:
-    reference = pair.references[0]
-    if unicodedata.is_normalized("NFC", reference):
-        return False
-    composed = set(unicodedata.normalize("NFC", reference).split())
-    return not composed.difference(reference.split()).isdisjoint(pair.output.split())
+def _composed(pair: Pair) -> Pair:
+    references = list(map(accents.composed, pair.references))
+    return pair._replace(references=references, output=accents.composed(pair.output))

@@ -13,6 +13,7 @@ import numpy as np
 from fairseq.tasks.language_modeling import LanguageModelingTask
 
 from fairseq_plugin.errors import UsageError
+from fairseq_plugin.formats.accents import spelt_as_in
 from fairseq_plugin.formats.lexicons import read_lexicon
 from fairseq_plugin.formats.lines import place
 from fairseq_plugin.formats.versions import version_of
@@ -218,14 +219,16 @@ class Shortlister:
             raise UsageError(f"{path} is a lexicon, which needs a source of tokens")
 
         def numbered(tokens: list[str]) -> np.ndarray:
-            return np.array([known[token] for token in tokens if token in known], dtype=np.int64)
+            spelt = (spelt_as_in(known, token) for token in tokens)
+            return np.array([known[token] for token in spelt if token in known], dtype=np.int64)
 
         self.always = np.concatenate([numbered(lexicon.always), special])
-        self.translations = {
-            task.source_dictionary.indices[source]: numbered(targets)
-            for source, targets in lexicon.translations.items()
-            if source in task.source_dictionary.indices
-        }
+        self.translations: dict[int, np.ndarray] = {}
+        for source, targets in lexicon.translations.items():
+            sources = task.source_dictionary.indices
+            if (number := sources.get(spelt_as_in(sources, source))) is not None:
+                earlier = self.translations.get(number, numbered([]))  # in the other form
+                self.translations[number] = np.concatenate([earlier, numbered(targets)])
         if len(self.always) == len(special) and not any(map(len, self.translations.values())):
             raise UsageError(f"{path} has none of the dictionaries' tokens")
 

@@ -53,13 +53,14 @@ def column(lines, letter, index=-1):
 )
 def test_generate_prints_what_stock_prints(zoo, run, names, flags):
     arguments = ["generate", zoo.data, "--path", zoo.path(names), *SHORT, *flags.split()]
-    ours = run(*arguments)
-    if "--score-reference" in flags:
+    ours, stock = run(*arguments), run(*arguments, stock=True)
+    assert stock[-1].startswith("Generate test with beam=5: BLEU")
+    if "--score-reference" in flags:  # stock's BLEU is that of the references against themselves
         assert ours.pop().startswith("Perplexity of the references: ")
-    assert ours[-1].startswith("Generate test with beam=5: BLEU")
+        stock.pop()
     if "sacrebleu" in flags:
         assert ours.pop(-2).startswith("BLEU|nrefs:1|case:mixed|eff:no|tok:13a|")
-    assert_same_lines(ours, run(*arguments, stock=True))
+    assert_same_lines(ours, stock)
 
 
 @pytest.mark.parametrize(

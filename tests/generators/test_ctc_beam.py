@@ -12,6 +12,7 @@ from speech_zoo import KEYS, read_archive, speech_zoo
 import fairseq_plugin
 from fairseq_plugin import UsageError
 from fairseq_plugin.speech.ctc import sentences
+from fairseq_plugin.speech.ctc.beam import BeamSettings, Language, LexiconSearch
 from fairseq_plugin.speech.ctc.paths import Alphabet, Tokens, Transcript
 
 library = pytest.importorskip("flashlight.lib.text.decoder")
@@ -108,6 +109,16 @@ def test_a_language_model_as_users_save_it(generate, tmp_path):
 def test_a_language_model_of_other_words_is_refused(generate, tmp_path, words, cause):
     with pytest.raises(UsageError, match=cause):
         generate(lm_path=write_arpa(tmp_path / "lm.arpa", words), lm_weight=1)
+
+
+def test_accents_apart_from_their_letters_are_spelt_as_the_model_does(tmp_path):
+    alphabet, scores = Alphabet("_|\xc4B", 0), np.log(np.eye(4)[[2, 3, 1]] * 0.96 + 0.01)
+    for in_lm, in_lexicon in itertools.product(["\xc4", "A\u0308"], ["\xc4", "A\u0308", None]):
+        arpa = write_arpa(tmp_path / "lm.arpa", [f"{in_lm}B", "B"])
+        (path := tmp_path / "lexicon").write_text(f"{in_lexicon}B {in_lexicon} B |\nB B |\n")
+        search = LexiconSearch(Language(alphabet.symbols, 0, str(arpa), in_lexicon and str(path)))
+        (best,) = search.search(scores, BeamSettings(5, 25, 1, 0, 1), 0)
+        assert ([word.text for word in best.words], search.warnings) == (["\xc4B"], [])
 
 
 def test_long_scores_are_cut_between_words_and_joined_by_score(monkeypatch):

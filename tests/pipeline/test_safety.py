@@ -12,6 +12,8 @@ import sys
 from pathlib import Path
 
 import pytest
+from fairseq import options
+from fairseq_cli import generate
 from job_runs import Jobs, intercept, lines_of
 from sacrebleu.metrics import BLEU
 from xopen import xopen
@@ -94,6 +96,26 @@ def test_chinese_gets_sacrebleus_tokenizer_and_a_blank_reference_is_scored(zoo, 
     assert "|tok:zh|" in log[-2]
 
 
+@pytest.mark.parametrize(
+    ("flags", "tokenizer"), [("--sacrebleu-tokenizer 13a", "13a"), ("--scoring sacrebleu", "zh")]
+)
+def test_a_scripts_own_arguments_choose_the_tokenizer(zoo, jobs, capsys, flags, tokenizer):
+    data = zoo.copy_of_data(jobs.folder)
+    shutil.copy(data / "dict.yy.txt", data / "dict.zh.txt")
+    files = f"--input-file {zoo.input} --reference-file {zoo.input} --output-file out -t zh"
+    words = [str(data), *jobs.words(flags=f"{flags} {files}")[1:]]
+    generate.main(options.parse_args_and_arch(options.get_generation_parser(), words))
+    assert f"|tok:{tokenizer}|" in capsys.readouterr().out
+
+
+def test_scored_references_get_no_bleu(zoo, jobs, run):
+    flags = ("--score-reference", "--sacrebleu", "--chrf", "--quiet", "--report-file", "report")
+    (line,) = run("generate", *jobs.words(), *flags)
+    assert line.startswith("Perplexity of the references: ")
+    scores = json.loads(Path("report").read_text())["scores"]
+    assert [score["name"] for score in scores] == ["perplexity"]
+
+
 def test_sacrebleus_own_flags_need_no_scoring_flag(jobs, run):
     log = run("generate", *jobs.words(), "--quiet", "--sacrebleu", "--sacrebleu-lowercase")
     assert "|case:lc|" in log[-2]
@@ -128,6 +150,8 @@ def test_accents_apart_from_their_letters_guide_as_composed_ones_do(zoo, jobs):
                 ({}, {"avoid_list": jobs.file(f"avoid{len(a)}", [a])}),
                 ({}, {"word_rewards": jobs.file(f"rewards{len(a)}", [f"{a} -inf"])}),
                 ({"constraints": [o]}, {}),
+                ({}, {"shortlist": jobs.file(f"tokens{len(a)}", [a, "w2"])}),
+                ({"text": "\xf6"}, {"shortlist": jobs.file(f"pairs{len(a)}", [f"{o} {a} -1"])}),
             ]
         ]
 
@@ -135,6 +159,7 @@ def test_accents_apart_from_their_letters_guide_as_composed_ones_do(zoo, jobs):
     assert results("a\u0308", "o\u0308") == composed
     assert ["\xe4" in text for (text,) in composed[:4]] == [True, False, False, False]
     assert "\xf6" in composed[4][0]
+    assert "\xe4" in composed[5][0]
 
 
 def test_sockeyes_prefixes_are_applied(jobs):

@@ -36,7 +36,7 @@ def test_the_plain_task_needs_only_dictionaries(zoo, jobs, run, tmp_path):
         jobs.file(f"dict.{language}.txt", (zoo.data / "dict.txt").read_text())
     words = [tmp_path, *jobs.words()[1:], "--remove-bpe"]
     source = jobs.file("in.txt", zoo.lines["xx"][::-1])
-    lines = run("generate", *words, "--task", "text_translation", "--input-file", source)
+    lines = run("generate", *words, "--input-file", source)
     assert lines == in_order(run("generate", zoo.data, *words[1:], stock=True), "D")[::-1]
 
 
@@ -172,7 +172,7 @@ def test_a_line_break_is_scored_as_it_is_written(jobs, monkeypatch):
     assert lines_of(jobs.output) == ["a b- c d e"]
 
 
-def test_references_as_they_are_saved(jobs, monkeypatch, caplog):
+def test_references_as_they_are_saved(jobs, monkeypatch):
     monkeypatch.setattr(Subwords, "decode", lambda *_: "\u00e4 b c d")
 
     def score(lines, references):
@@ -182,9 +182,7 @@ def test_references_as_they_are_saved(jobs, monkeypatch, caplog):
     assert " = 100.00 " in score("w1\n", "\ufeff\u00e4 b c d\r\n\r\n \n")
     assert " = 100.00 " in score("w1\n\n", "\u00e4 b c d")
     assert lines_of(jobs.output) == ["\u00e4 b c d", ""]
-    assert "NFD" not in caplog.text
-    assert " = 100.00 " not in score("w1", "a\u0308 b c d")
-    assert "NFD" in caplog.text
+    assert " = 100.00 " in score("w1", "a\u0308 b c d")
     with pytest.raises(UsageError, match=r"test, line 2: .* has no reference"):
         jobs.run(reference_file=jobs.folder / "ref")
 

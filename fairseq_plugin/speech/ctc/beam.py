@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fairseq_plugin.errors import UsageError
+from fairseq_plugin.formats import accents
 from fairseq_plugin.speech.ctc import lexicon, ngram_models
 from fairseq_plugin.speech.ctc.paths import Alphabet, Tokens, Transcript
 
@@ -73,6 +74,10 @@ class LexiconSearch:
                 break
         return [self._transcript(each, scores, offset) for each in distinct.values()]
 
+    def _written(self, word: str) -> str:
+        """Compose a word's accents, unless the model too writes them apart."""
+        return word if set(word).issubset(self.alphabet.symbols) else accents.composed(word)
+
     def _transcript(self, result: Any, scores: np.ndarray, offset: int) -> Transcript:
         # The library adds a step before the first frame and one after the last.
         path, labels = np.array(result.tokens[1:-1]), np.array(result.words[1:-1])
@@ -83,7 +88,7 @@ class LexiconSearch:
         words = []
         for label, start, end in zip(labels[last_frames], [0, *ends], ends, strict=False):
             spoken = [index for index in range(start, end) if tokens.symbols[index] != self.silence]
-            words.append(tokens.word(self.words[label], spoken or [end - 1]))
+            words.append(tokens.word(self._written(self.words[label]), spoken or [end - 1]))
         return Transcript(result.score, tokens, words)
 
 

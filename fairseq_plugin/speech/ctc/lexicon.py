@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from fairseq_plugin.errors import UsageError
+from fairseq_plugin.formats import accents
 from fairseq_plugin.formats.lines import numbered_lines, place
 from fairseq_plugin.speech.ctc.paths import Alphabet
 
@@ -23,9 +24,11 @@ def spelt_with_letters(words: list[str], alphabet: Alphabet, lm_path: str) -> Le
     for special in (separator, alphabet.blank):
         letters.pop(alphabet.symbols[special], None)
 
+    def spelling(word: str) -> str:
+        return next((form for form in accents.forms(word) if letters.keys() >= set(form)), "")
+
     def spellable(candidates: Iterable[str]) -> list[str]:
-        fitting = (word for word in candidates if 0 < len(word) <= LONGEST_SPELLING)
-        return [word for word in fitting if letters.keys() >= set(word)]
+        return [word for word in candidates if 0 < len(spelling(word)) <= LONGEST_SPELLING]
 
     kept = spellable(words)
     # A model in the other case still shares a few words, such as an apostrophe or "I".
@@ -40,7 +43,7 @@ def spelt_with_letters(words: list[str], alphabet: Alphabet, lm_path: str) -> Le
             f"--lm-path {lm_path} shares no words with the model's letters, "
             f"which are {''.join(letters)[:60]}"
         )
-    spellings = [(word, (*map(letters.__getitem__, word), separator)) for word in kept]
+    spellings = [(word, (*map(letters.__getitem__, spelling(word)), separator)) for word in kept]
     return Lexicon(spellings, _missing(words, kept, "of --lm-path cannot be spelt, so are unused"))
 
 
@@ -48,11 +51,14 @@ def read(path: str, alphabet: Alphabet, lm_words: list[str] | None) -> Lexicon:
     """Read flashlight's format, in which a line is a word and then its tokens."""
     numbers = {symbol: number for number, symbol in enumerate(alphabet.symbols)}
     del numbers[alphabet.symbols[alphabet.blank]]
+    in_lm = set(lm_words or ())
     spellings: dict[tuple[str, tuple[int, ...]], None] = {}  # as an ordered set
     for number, line in numbered_lines(path):
         if not line.strip():
             continue
         word, *tokens = line.split()
+        word = accents.spelt_as_in(in_lm, word)
+        tokens = [accents.spelt_as_in(numbers, token) for token in tokens]
         if not 0 < len(tokens) <= LONGEST_SPELLING:
             expected = f"from 1 to {LONGEST_SPELLING:,} tokens"
             raise UsageError(f"{place(path, number)}: {word[:60]} needs {expected} after it")
@@ -62,7 +68,7 @@ def read(path: str, alphabet: Alphabet, lm_words: list[str] | None) -> Lexicon:
     if not spellings:
         raise UsageError(f"--lexicon {path} has no words")
     words = list(dict.fromkeys(word for word, _ in spellings))
-    known = set(words if lm_words is None else lm_words)
+    known = set(words) if lm_words is None else in_lm
     folded = set(map(str.lower, known))
     shared = [word for word in words if word in known]
     differs = sum(word.lower() in folded for word in words) > 2 * len(shared)

@@ -1,6 +1,8 @@
 """Kaldi's matrices and vectors: binary, compressed and text.
 
-Not kaldiio, whose licence allows only evaluation. The tests hold these to Kaldi's own programs.
+The tests hold these to Kaldi's own programs. kaldiio's licence allows only evaluation.
+kaldi-native-io writes only to files, where a journal and other ranks need bytes, and its reader
+runs any location that ends in `|`, which only `--allow-pipes` may do.
 """
 
 import codecs
