@@ -54,7 +54,7 @@ def main() -> None:
     FairseqConfig.distributed_training.distributed_world_size = 1
     hydra_init()
     ConfigStore.instance().store("sacrebleu", SacrebleuByLanguage("sacrebleu"), "scoring")
-    # Hydra reads a whole config, and the files of its groups, through this.
+    # Hydra reads the files of a user's own groups through this.
     omegaconf._utils.get_yaml_loader = lambda: ConfigLoader
     configs = [("the config", str(path.absolute())) for path in files]
     is_recent = "version_base" in inspect.signature(hydra.main).parameters

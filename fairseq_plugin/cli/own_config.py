@@ -1,6 +1,7 @@
 """Lets a user's Hydra config hold only the keys that it changes.
 
-Hydra would take such a file for the whole config. So its keys become overrides of our defaults.
+Hydra would take such a file for the whole config, and Hydra 1.0 lets its `defaults` replace its own
+values. So its keys become overrides of our defaults.
 """
 
 import argparse
@@ -13,13 +14,13 @@ import yaml
 from fairseq_plugin.errors import as_usage_error
 from fairseq_plugin.formats.configs import ConfigLoader
 
-SCHEMAS = ("config", "generate")  # a whole config lists one of these under `defaults`
+ALWAYS_APPLIED = ("config", "generate", "_self_")  # whether or not `defaults` lists them
 
 
 def read(words: list[str]) -> tuple[list[str], list[Path]]:
     """Return Hydra's arguments, and the configs that they may make it read.
 
-    A partial config's keys take the place of its name.
+    A config's keys take the place of its name.
     """
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--config-name", "-cn", default="")
@@ -29,24 +30,34 @@ def read(words: list[str]) -> tuple[list[str], list[Path]]:
     if not (folder := named.config_dir or named.config_path):
         return words, []
     files = [path for depth in range(3) for path in Path(folder).glob("*/" * depth + "*.y*ml")]
-    names = (named.config_name + suffix for suffix in ("", ".yaml", ".yml"))
-    if not (name := next((each for each in names if Path(folder, each).is_file()), None)):
+    if not (path := _find(folder, named.config_name)):
         return words, files
-    files.append(path := Path(folder, name))
-    with as_usage_error(f"cannot read {path}"):
-        config = dict(yaml.load(path.read_bytes(), ConfigLoader) or {})
-        defaults = config.pop("defaults", [])
-        # Without `_self_`, Hydra 1.0 would let the schema's defaults replace the config's values.
-        if "_self_" in defaults and any(each in SCHEMAS for each in defaults):
-            return [name if word == named.config_name else word for word in words], files
-        groups = (each for each in defaults if each not in ("_self_", *SCHEMAS))
-        chosen = {key: name for each in groups for key, name in each.items()}
-    keys = {key: name or "null" for key, name in chosen.items()} | dict(_keys(config))
+    keys = _read(path, folder)
     given = {word.lstrip("+~").partition("=")[0] for word in others}
     overrides = [f"{key}={value}" for key, value in keys.items() if key not in given]
     # Hydra wants all of its overrides side by side.
     first = next((n for n, word in enumerate(others) if "=" in word), len(others))
-    return ["--config-dir", folder, *others[:first], *overrides, *others[first:]], files
+    return ["--config-dir", folder, *others[:first], *overrides, *others[first:]], [path, *files]
+
+
+def _find(folder: str, name: str) -> Path | None:
+    paths = (Path(folder, name + suffix) for suffix in (".yaml", ".yml", ""))
+    return next(filter(Path.is_file, paths), None)
+
+
+def _read(path: Path, folder: str) -> dict[str, str]:
+    """Return a config's keys, over those of the configs and the choices in its `defaults`."""
+    keys: dict[str, str] = {}
+    with as_usage_error(f"cannot read {path}"):
+        config = dict(yaml.load(path.read_bytes(), ConfigLoader) or {})
+        for each in config.pop("defaults", []):
+            if isinstance(each, dict):
+                keys |= {k.removeprefix("override "): name or "null" for k, name in each.items()}
+            elif (other := _find(folder, each)) and other != path:
+                keys |= _read(other, folder)
+            elif each not in ALWAYS_APPLIED:
+                raise ValueError(f"its defaults name {each}, which is not in {folder}")
+        return keys | dict(_keys(config))
 
 
 def _keys(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:

@@ -46,25 +46,24 @@ def test_a_config_of_ones_own_needs_only_its_changes_and_every_option_is_a_key(t
     assert cfg["scoring"]["sacrebleu_tokenizer"] is None  # so the target language chooses
 
 
-@pytest.mark.parametrize("defaults", ["config", "config, task: translation, _self_"])
-def test_a_config_means_what_it_says_and_is_never_an_output(zoo, jobs, defaults):
+def test_a_config_means_what_it_says_and_is_never_an_output(zoo, jobs):
     """Norwegian is `no`, a group may be empty, and the name may end in .yml."""
     data = zoo.copy_of_data(jobs.folder)
     shutil.copy(data / "dict.yy.txt", data / "dict.no.txt")
-    text = f"""defaults: [{defaults}]
+    text = f"""defaults: [config, base, task: translation, _self_]
 dataset:
 task: {{data: {data}, source_lang: xx, target_lang: no}}
-common: {{cpu: yes}}
 common_eval: {{path: {zoo.path("postnorm")}}}
 generation: {{max_len_b: 8, lenpen: 1e0, input_file: {zoo.input}, output_file: 1.10}}
 """
     config = jobs.file("mine.yml", text)
+    jobs.file("base.yaml", "common: {cpu: yes}\ngeneration: {max_len_b: 1, beam: 1}\n")
     reports = f"generation.report_file='{config}${{checkpoint.checkpoint_suffix}}',null"
     words = ["--config-dir", jobs.folder, "--config-name", "mine", "--multirun", reports]
     finished = command(jobs.folder, *words, text=True)
     assert "error: --report-file would overwrite the config" in finished.stderr
     assert config.read_text() == text
-    assert lines_of(jobs.folder / "1.1.10") == jobs.run(input_file=zoo.input)
+    assert lines_of(jobs.folder / "1.1.10") == jobs.run(input_file=zoo.input, beam=1)
 
 
 def test_a_key_that_a_config_repeats_is_refused(jobs, monkeypatch):
