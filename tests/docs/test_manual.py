@@ -1,85 +1,76 @@
-"""The manual's examples run, its links lead somewhere, and its list of flags is current."""
+"""The manual's examples print what it shows, its links work, and its flags are current."""
 
+import os
 import re
-import shlex
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
+import manual
 import pytest
-from speech_zoo import SpeechZoo
-from xopen import xopen
-from zoo import Zoo
+import warm_commands
 
+from fairseq_plugin import cli
 from scripts import flag_reference
 
 ROOT = Path(__file__).parents[2]
+FILES = Path(__file__).with_name("files")
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
-EXAMPLE = re.compile(r"^(<!-- needs: [^\n]*-->\n+)?```(sh|python)\n(.*?)^```$", re.M | re.S)
+WITH_EXAMPLES = [page for page in PAGES if manual.examples(page.read_text())]
 
 
-def examples(page):
-    """The blocks that need nothing but the scratch folder, as (language, code)."""
-    found = EXAMPLE.findall(page.read_text())
-    return [(language, code) for needs, language, code in found if not needs]
-
-
-def as_script(blocks):
-    """One shell script. The Python blocks share a process, where the first of them stands."""
-    codes = [code for language, code in blocks if language == "python"]
-    python = "\n".join(["__name__ = 'example'  # so that no server starts", *codes])
-    lines = ["set -euo pipefail -x"]
-    for language, code in blocks:
-        if language == "sh":
-            lines.append(code)
-        elif python:
-            lines.append(shlex.join([sys.executable, "-c", python]))
-            python = ""
-    return "\n".join(lines)
-
-
-@pytest.fixture(scope="module")
-def files(tmp_path_factory):
-    """The files that the examples name. The tiny models know every word of the manual's code."""
-    code = " ".join(code for page in PAGES for _, code in examples(page))
-    zoo = Zoo(tmp_path_factory.mktemp("zoo"), sorted({".", *re.findall("[a-z]+", code)}))
-    speech, folder = SpeechZoo(tmp_path_factory.mktemp("speech")), tmp_path_factory.mktemp("files")
-    (folder / "DATA").mkdir()
-    for file in zoo.data.iterdir():
-        shutil.copy(file, folder / "DATA" / file.name.replace("xx", "en").replace("yy", "de"))
-    for name, architecture in [("model", "postnorm"), ("other", "prenorm"), ("cmlm", "cmlm")]:
-        path = zoo.path(architecture)
-        zoo.relabel(path, folder / f"{name}.pt", data="DATA", source_lang="en", target_lang="de")
-    for names, side in [("input.en text.en train.en.gz", "xx"), ("reference.de train.de.gz", "yy")]:
-        for name in names.split():
-            with xopen(folder / name, "wt") as file:
-                file.writelines(f"{line}\n" for line in zoo.lines[side])
-    # These merges keep the examples' required phrase in one piece.
-    merges = ["m o", "mo t", "mot o", "moto r", "motor r", "motorr a", "motorra d</w>"]
-    (folder / "bpe.codes").write_text("\n".join(["#version: 0.2", *merges, ""]))
-
-    (folder / "audio").mkdir()
-    for path in speech.files.values():
-        shutil.copy(path, folder / "audio")
-    for name, path in [
-        ("speech.pt", speech.path("wav2vec")),
-        ("dict.ltr.txt", speech.dictionary_path),
-        ("clip.flac", speech.files["a-10"]),
-    ]:
-        shutil.copy(path, folder / name)
-    unigrams = "-1 <s>\n-1 </s>\n-1 A\n"
-    (folder / "lm.arpa").write_text(f"\\data\\\nngram 1=3\n\n\\1-grams:\n{unigrams}\n\\end\\\n")
-    return folder
+@pytest.fixture(scope="session")
+def environment(tmp_path_factory):
+    with warm_commands.serving(tmp_path_factory.mktemp("bin")) as warm:
+        yield warm | {"CUDA_VISIBLE_DEVICES": ""}
 
 
 @pytest.mark.examples
-@pytest.mark.parametrize("page", [*filter(examples, PAGES)], ids=lambda page: page.stem)
-def test_the_examples_run(page, files, tmp_path):
-    folder, command = shutil.copytree(files, tmp_path / "files"), as_script(examples(page))
-    done = subprocess.run(["bash", "-c", command], cwd=folder, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-3000:]
-    assert "left empty" not in done.stdout + done.stderr
+@pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.stem)
+def test_the_examples_print_what_is_shown(page, environment, tmp_path):
+    examples = manual.examples(text := page.read_text())
+    outputs = manual.outputs(examples, shutil.copytree(FILES, tmp_path / "files"), environment)
+    wrong = [
+        (example, printed)
+        for example, printed in zip(examples, outputs, strict=True)
+        if example.shown is not None and not manual.matches(example.shown, printed)
+    ]
+    if wrong and os.environ.get("REWRITE"):
+        for example, printed in reversed(wrong):
+            start, end = example.place
+            text = text[:start] + manual.corrected(example.shown, printed) + text[end:]
+        page.write_text(text)
+    report = (f"{each.code}shows:\n{each.shown}prints:\n{printed}" for each, printed in wrong)
+    assert not wrong, "\n".join([*report, "`make test-docs REWRITE=1` corrects the page"])
+
+
+@pytest.mark.parametrize(
+    ("shown", "printed", "is_right"),
+    [
+        ("ein hund -0.2313\n", "ein hund -0.231345 \n", True),
+        ("ein hund -0.2313\n", "ein hund -0.24\n", False),
+        ("ein hund\n", "ein hund rennt\n", False),
+        ("ein hund\n", "log\nein hund\n", False),
+        ("... | INFO | 3 lines\n...\n", "12:05:14.5 | INFO | 3 lines\na\nb\n", True),
+        ("... | INFO | 3 lines\n", "12:05:14 | INFO | 4 lines\n", False),
+    ],
+)
+def test_shown_output_is_exact_but_for_dots_and_rounding(shown, printed, is_right):
+    assert manual.matches(shown, printed) == is_right
+
+
+@pytest.mark.examples
+def test_a_failed_command_fails_its_page(environment, tmp_path):
+    examples = manual.examples("```python\nraise SystemExit(3)\n```\n")
+    with pytest.raises(AssertionError, match="exited with 3"):
+        manual.outputs(examples, tmp_path, environment)
+
+
+def test_the_changelog_starts_with_the_version_that_the_command_prints(monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["fairseq-plugin", "--version"])
+    with pytest.raises(SystemExit):
+        cli.main()
+    newest = re.findall(r"^## (.*)", (ROOT / "CHANGELOG.md").read_text(), re.M)[0]
+    assert capsys.readouterr().out == f"fairseq-plugin {newest}\n"
 
 
 def anchors(page):
