@@ -14,19 +14,28 @@ endif
 
 TESTING := $(call needs,test triton)
 
-.PHONY: test test-kaldi test-docs test-asan test-gpu check-gpu demo bench lint dist
+.PHONY: set-up test test-kaldi test-docs test-asan test-gpu test-install test-package check-gpu
+.PHONY: demo bench lint dist
 .NOTPARALLEL:
 .SECONDARY:
 
 test: $(TESTING)
-	$(RUN) -m pytest -n 2 -m "not kaldi and not examples" $(ARGS)
+	$(RUN) -m pytest -n 2 --dist worksteal -m "not kaldi" $(ARGS)
+
+set-up: $(TESTING) $(call needs,lint)
 
 test-kaldi: $(TESTING)
 	$(RUN) scripts/set_up_kaldi.py build/kaldi
 	PATH="$$PATH:$(abspath build/kaldi/bin)" $(RUN) -m pytest tests/speech/test_kaldi.py $(ARGS)
 
 test-docs: $(TESTING)
-	$(RUN) -m pytest -n 2 -m examples tests/docs $(ARGS)
+	$(RUN) -m pytest tests/docs $(ARGS)
+
+test-install:
+	$(PYTHON) scripts/check_install.py .
+
+test-package: dist
+	$(PYTHON) scripts/check_install.py dist/*.whl "git+file://$(CURDIR)"
 
 # A copy of the package gets the checked kernels. The C++ library is preloaded for torch's exceptions.
 test-asan: $(TESTING)
@@ -50,7 +59,7 @@ check-gpu: $(TESTING)
 demo: $(call needs,plugin)
 	$(RUN) -m benchmarks.demo
 
-bench: $(addprefix bench-,beam threads scoring decoders guided refine speech pipeline device)
+bench: $(addprefix bench-,beam threads scoring decoders guided refine pipeline device)
 
 bench-device: $(call needs,triton)
 	$(RUN) -m benchmarks device $(ARGS)

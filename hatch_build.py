@@ -57,6 +57,8 @@ else:
 
     class NativeKernels(BuildHookInterface):
         def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+            if sys.version_info >= (3, 14):  # uv ignores the upper bound of `requires-python`.
+                sys.exit("fairseq-plugin needs Python 3.10 to 3.13: try `uv venv --python 3.13`")
             library = build()
             if library and version != "editable":
                 build_data["artifacts"].append(f"/{library.relative_to(ROOT)}")

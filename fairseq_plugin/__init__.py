@@ -3,6 +3,8 @@
 Every Python process in the environment imports this file at start-up, so it imports nothing.
 """
 
+__version__ = "0.2.0"
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from fairseq_plugin.api import Hypothesis, Model, Result, Transcript, Word

@@ -54,17 +54,19 @@ def has_gpu() -> bool:
     return bool(tool and b"GPU" in subprocess.run([tool, "-L"], capture_output=True).stdout)
 
 
-def install_cpu_torch(environment: Environment) -> None:
+def install_cpu_torch(environment: Environment, *flags: str) -> None:
     """PyPI's torch for Linux brings gigabytes of CUDA. What torch needs comes with the plugin."""
     try:
-        environment.install("--no-deps", CPU_TORCH, quiet=True)  # from a mirror, if pip has one
+        environment.install("--no-deps", *flags, CPU_TORCH, quiet=True)  # from a mirror, if any
     except subprocess.CalledProcessError:
         index = os.environ.get("TORCH_INDEX", CPU_TORCH_INDEX)
-        environment.install("--no-deps", "--index-url", index, CPU_TORCH)
+        environment.install("--no-deps", *flags, "--index-url", index, CPU_TORCH)
 
 
 def install_plugin(environment: Environment) -> None:
     if not environment.has("pip"):
+        if not (3, 10) <= sys.version_info < (3, 14):
+            sys.exit("this needs Python 3.10 to 3.13: name one, as in `make PYTHON=python3.13`")
         environment.create()
     environment.install("--upgrade", "pip<24.1")  # a later one rejects fairseq's omegaconf
     if sys.platform == "linux" and not environment.has("torch") and not has_gpu():

@@ -21,7 +21,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
-      - run: make test
+      - run: make test-install test
 
   check:
     runs-on: ubuntu-22.04
@@ -29,7 +29,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [lint, test-asan, test-kaldi, test-docs, demo, dist]
+        target: [lint, test-asan, test-kaldi, demo, test-package]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -38,8 +38,10 @@ jobs:
       - uses: mamba-org/setup-micromamba@v2
         if: matrix.target == 'test-kaldi'
       - run: make ${{ matrix.target }}
+      - run: make bench-beam ARGS="--rows batch-32 --sentences 32"
+        if: matrix.target == 'demo'
       - uses: actions/upload-artifact@v4
-        if: matrix.target == 'dist'
+        if: matrix.target == 'test-package'
         with:
           name: dist
           path: dist/

@@ -6,6 +6,7 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
+from fairseq_plugin import __version__
 from fairseq_plugin.errors import UsageError, error_line
 
 # Each module has `add_arguments(parser)` and `run(arguments)`. Only the chosen one is imported,
@@ -38,6 +39,7 @@ def _run_doctor(_: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="fairseq-plugin")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, run, summary in [
         ("user-dir", _print_user_dir, "print the folder to pass to --user-dir"),

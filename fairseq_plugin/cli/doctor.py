@@ -21,7 +21,8 @@ from fairseq_plugin import compat
 
 PACKAGES = [
     *("fairseq-plugin", "fairseq", "torch", "triton", "numpy", "hydra-core", "omegaconf"),
-    *("sacrebleu", "soundfile", "soxr", "kaldi-native-fbank"),
+    *("sacrebleu", "sacremoses", "sentencepiece", "subword-nmt"),
+    *("soundfile", "soxr", "kaldi-native-fbank"),
 ]
 REINSTALL = "install fairseq-plugin again, with pip<24.1 or uv"
 TINY_SHAPE = {"layers": 1, "embed_dim": 64, "ffn_embed_dim": 64, "attention_heads": 2}
@@ -45,6 +46,7 @@ def examine(user_dir: Path) -> bool:
         return True
 
     _print_versions()
+    passes(_check_python)
     is_on = passes(_check_switch)
     if is_on:
         passes(_check_start_up_hook)
@@ -97,6 +99,12 @@ def _print_repairs() -> None:
         _print_row(name, description.partition("\n")[0])
     if not in_force:
         print("  none")
+
+
+def _check_python() -> None:
+    """uv installs a wheel on a Python that is newer than its metadata allows."""
+    if sys.version_info >= (3, 14):
+        raise Problem("fairseq fails on Python 3.14 and later", "use Python 3.10 to 3.13")
 
 
 def _check_switch() -> None:

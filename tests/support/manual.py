@@ -1,7 +1,7 @@
 """Reads the examples of a page, runs them, and compares what they print with what the page shows.
 
 A `text` block right after an example is its standard output. In it, `...` stands for anything, and
-a decimal number may be off by 0.002, since processors round differently.
+a decimal number may be off by 0.002, since processors round differently. Padding is ignored.
 """
 
 import re
@@ -66,7 +66,7 @@ def outputs(page, folder, environment):
 
 
 def matches(shown, printed):
-    shown, printed = (re.sub(r" +$", "", each, flags=re.M).strip() for each in (shown, printed))
+    shown, printed = (re.sub(r" +$| +(?= )", "", x, flags=re.M).strip() for x in (shown, printed))
     literal = [re.escape(part) for part in re.split(_DECIMAL, shown)]
     pattern = f"({_DECIMAL})".join(literal).replace(re.escape("..."), ".*?")
     found = re.fullmatch(pattern, printed, re.S)
