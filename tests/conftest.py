@@ -39,6 +39,14 @@ def quick_loading(monkeypatch):
     gc.freeze()  # it collects after each checkpoint
 
 
+@pytest.fixture
+def python_steps(monkeypatch):
+    """For a test that watches `Search.step`, which the native runner does not call."""
+    from fairseq_plugin.engine import backend, runners
+
+    monkeypatch.setattr(backend, "eager_runner", runners.Runner)
+
+
 @pytest.fixture(scope="session")
 def zoo(tmp_path_factory):
     from zoo import Zoo

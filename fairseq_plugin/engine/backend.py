@@ -12,7 +12,8 @@ from fairseq_plugin.engine.fast.decoder import FastDecoder
 from fairseq_plugin.engine.fast.screened import ScreenedOutput, reads_only_the_best
 from fairseq_plugin.engine.fast.weights import DecoderWeights
 from fairseq_plugin.engine.generic import GenericDecoder
-from fairseq_plugin.engine.runners import GraphRunner, Runner
+from fairseq_plugin.engine.native_runner import eager_runner
+from fairseq_plugin.engine.runners import GraphRunner
 from fairseq_plugin.engine.running import RunningBatch
 from fairseq_plugin.engine.shortlist import Shortlist
 from fairseq_plugin.engine.streams import lease_streams
@@ -69,7 +70,7 @@ class SearchBackend:
         cache = Cache(capacity, bool(streams))
         scorer = self._scorer(capacity, cache, streams)
         search = build_search(scorer, self.settings, capacity, cache, self.kernels, self.observers)
-        runner = GraphRunner(search, streams[0]) if streams else Runner(search)
+        runner = GraphRunner(search, streams[0]) if streams else eager_runner(search)
         prompts = None
         if capacity.has_prompts and self._can_prefill():
             prompts = build_prompt_reader(search, self.settings)

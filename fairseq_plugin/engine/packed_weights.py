@@ -16,14 +16,13 @@ from torch.nn import functional
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fairseq_plugin.kernels import native
-from fairseq_plugin.kernels.linear import Linear
 
 # Below this many weights, the detour through Python costs more than a faster product saves.
 SMALLEST_PACKED = 2**14
 
 
 class _Packed(NamedTuple):
-    product: Linear
+    product: native.Matrix
     digest: Tensor
 
 
@@ -31,11 +30,23 @@ class _Packed(NamedTuple):
 _kept = WeakIdKeyDictionary()
 
 
+def packed(weight: Tensor, bias: Tensor | None, parameter: Tensor | None = None) -> native.Matrix:
+    """Return the product with a parameter, or with a weight that is made from one."""
+    key, weight = weight if parameter is None else parameter, weight.detach()
+    # Optimisers write through `.data`, which only the values themselves reveal.
+    digest = weight @ torch.arange(weight.size(1)).cos()
+    digest = digest if bias is None else torch.cat([digest, bias.detach()])
+    kept = _kept.get(key)
+    if kept is None or not torch.equal(kept.digest, digest):
+        kept = _kept[key] = _Packed(native.Matrix(weight, bias), digest)
+    return kept.product
+
+
 class PackedWeight(Tensor):
     """A matrix that `functional.linear` and `nn.LSTMCell` multiply by in its packed form."""
 
     parameter: Tensor
-    products: dict[int, Linear]  # by the identity of the bias
+    products: dict[int, native.Matrix]  # by the identity of the bias
 
     @classmethod
     def of(cls, matrix: Tensor, parameter: Tensor) -> "PackedWeight":
@@ -50,16 +61,9 @@ class PackedWeight(Tensor):
         with torch._C.DisableTorchFunctionSubclass():
             return _REPLACEMENTS.get(func, func)(*args, **kwargs or {})
 
-    def product(self, bias: Tensor | None) -> Linear:
+    def product(self, bias: Tensor | None) -> native.Matrix:
         if id(bias) not in self.products:
-            weight = self.detach()
-            # Optimisers write through `.data`, which only the values themselves reveal.
-            digest = weight @ torch.arange(weight.size(1)).cos()
-            digest = digest if bias is None else torch.cat([digest, bias])
-            kept = _kept.get(self.parameter)
-            if kept is None or not torch.equal(kept.digest, digest):
-                kept = _kept[self.parameter] = _Packed(Linear(weight, bias), digest)
-            self.products[id(bias)] = kept.product
+            self.products[id(bias)] = packed(self, bias, self.parameter)
         return self.products[id(bias)]
 
 

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
 from fairseq_plugin.engine.memory import is_out_of_memory
@@ -29,6 +30,8 @@ class Runner:
     lag = 0  # by how many steps the host may learn late that a sentence has ended
     steps_at_once = 1  # the most that one call of `run` takes
     pages_ahead = 1  # how many a sentence is given at a time: from `steps_at_once` to PAGES_AHEAD
+    skips_empty_rows = False  # whether a sentence at step 0 costs one row, even beside others
+    bell: np.ndarray | None = None  # once its one int32 is set, `run` starts no further step
 
     def __init__(self, search: Search):
         self.search = search

@@ -66,7 +66,8 @@ class RunningBatch:
         """Start these beside the live sentences. There must be room for them."""
         self.collect()
         first, cache = len(self.live), self.search.cache
-        if not self.runner.lag:  # the new sentences may take a step of their own
+        may_step_apart = not (self.runner.lag or self.runner.skips_empty_rows)
+        if may_step_apart:
             self._compact(first)
         places = np.flatnonzero(~self._is_live[self._order])[: len(requests)]
         slots = self._order[places]
@@ -86,11 +87,12 @@ class RunningBatch:
         saved_rows = len(requests) * (self.capacity.beam_size - 1)
         if self.prompts and self._steps[slots].any():
             self._read_prompts(self.prompts, places)
-        elif first and not self.runner.lag and saved_rows >= ROWS_WORTH_A_STEP:
+        elif first and may_step_apart and saved_rows >= ROWS_WORTH_A_STEP:
             self._launch(slice(first, first + len(requests)))
 
-    def step(self) -> None:
-        """Launch a step of every live sentence, or several if the runner can."""
+    def step(self, bell: np.ndarray | None = None) -> None:
+        """Launch a step of every live sentence, or several if the runner can and no bell rings."""
+        self.runner.bell = bell
         size = self.runner.batch_size(len(self.live))
         self._compact(size)
         self._launch(slice(0, size))

@@ -129,6 +129,15 @@ def has_plain_encoder(model: Any) -> bool:
 def _module_unsupported_reason(module: nn.Module) -> str | None:
     if _class_name(module) not in PARTS:
         return f"is a {type(module).__name__}"
+    return _altered_reason(module)
+
+
+def computes_as_written(module: nn.Module) -> bool:
+    """Return whether a module does what its class does at inference, and nothing else."""
+    return _altered_reason(module) is None
+
+
+def _altered_reason(module: nn.Module) -> str | None:
     if module.training:
         return "is in training mode"
     if module._forward_hooks or module._forward_pre_hooks:

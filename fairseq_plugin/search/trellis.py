@@ -90,13 +90,15 @@ class Trellis:
             best = torch.where(given == ANY_FACTOR, best, given)
             self.factors.rows.index_copy_(0, beam.cache_slots.reshape(-1), best.flatten(0, 1))
         if scores.attention is not None:
-            width = scores.attention.size(2)
-            # Only a step can tell how wide a generic decoder's attention is. The first step is
-            # never a captured one, so this does not allocate in a graph.
-            if self.attention is None:
-                self.attention = self.pool.table(torch.float32, max(width, self.source_width))
-            rows = beam.cache_slots.reshape(-1)
-            self.kernels.put_rows(self.attention, rows, scores.attention.flatten(0, 1))
+            attention, rows = scores.attention.flatten(0, 1), beam.cache_slots.reshape(-1)
+            self.kernels.put_rows(self.attention_table(attention.size(1)), rows, attention)
+
+    def attention_table(self, width: int) -> MovableTable:
+        # Only a step can tell how wide a generic decoder's attention is. The first step is never
+        # a captured one, so this does not allocate in a graph.
+        if self.attention is None:
+            self.attention = self.pool.table(torch.float32, max(width, self.source_width))
+        return self.attention
 
     def pages(self, numbers: np.ndarray) -> list[Rows]:
         """Name these pages of each table, as `[pages, K, ...]`, for a `HostTrellis`."""

@@ -9,14 +9,14 @@ import torch
 from zoo import assert_same, build, decode, texts
 
 from fairseq_plugin import UsageError
-from fairseq_plugin.search.step import Search
+from fairseq_plugin.engine.running import RunningBatch
 
 
 @pytest.mark.parametrize("names", ["postnorm:prenorm", "bart:lstm"])
 def test_threads_take_turns_in_a_model_and_a_bad_call_fails_alone(zoo, monkeypatch, names):
     task, models = zoo.load(names)
     expected, generator = decode(task, models, zoo.sample(slice(8))), build(task, models)
-    step, inside, together = Search.step, threading.Lock(), threading.Barrier(9)
+    step, inside, together = RunningBatch.step, threading.Lock(), threading.Barrier(9)
 
     def step_alone(*arguments):
         assert inside.acquire(blocking=False)
@@ -29,7 +29,7 @@ def test_threads_take_turns_in_a_model_and_a_bad_call_fails_alone(zoo, monkeypat
         together.wait()
         return generator.generate(models, sample)[0]
 
-    monkeypatch.setattr(Search, "step", step_alone)
+    monkeypatch.setattr(RunningBatch, "step", step_alone)
     with ThreadPoolExecutor(9) as pool:
         *good, bad = [pool.submit(call, row) for row in range(9)]
     assert isinstance(bad.exception(), UsageError)
@@ -43,7 +43,7 @@ def test_a_child_that_is_forked_while_a_thread_decodes_can_decode(zoo, monkeypat
     torch.set_num_threads(2)  # so that the parent has OpenMP threads, which the child lacks
     request.addfinalizer(lambda: torch.set_num_threads(1))
     expected = texts(decode(task, models, zoo.sample()))
-    step, is_inside, may_go_on = Search.step, threading.Event(), threading.Event()
+    step, is_inside, may_go_on = RunningBatch.step, threading.Event(), threading.Event()
 
     def pause_once(*arguments):
         if not is_inside.is_set():
@@ -54,7 +54,7 @@ def test_a_child_that_is_forked_while_a_thread_decodes_can_decode(zoo, monkeypat
     def check():
         assert texts(decode(task, models, zoo.sample())) == expected
 
-    monkeypatch.setattr(Search, "step", pause_once)
+    monkeypatch.setattr(RunningBatch, "step", pause_once)
     with ThreadPoolExecutor(1) as pool:
         in_parent = pool.submit(check)
         is_inside.wait()

@@ -123,6 +123,7 @@ def test_a_member_of_weight_zero_drops_out(zoo, weights):
 @pytest.mark.parametrize(
     ("names", "engine"), [("postnorm:lstm:fconv", "auto"), ("bart", "generic"), ("bart", "fast")]
 )
+@pytest.mark.usefixtures("python_steps")
 def test_a_large_batch_is_decoded_in_parts_to_the_same_result(zoo, monkeypatch, names, engine):
     task, models = zoo.load(names)
     prefix = torch.arange(4, 24).unsqueeze(1)

@@ -27,7 +27,7 @@ def decoder(zoo):
 
 
 @pytest.fixture
-def steps(monkeypatch):
+def steps(monkeypatch, python_steps):
     """For each step that is taken, how far each of its sentences has come."""
     seen, step = [], Search.step
 

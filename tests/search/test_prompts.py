@@ -22,7 +22,7 @@ def prefixes():
 
 
 @pytest.fixture
-def both_ways(zoo, monkeypatch):
+def both_ways(zoo, monkeypatch, python_steps):
     """Decode in one pass and step by step, and count the steps that each way takes."""
     monkeypatch.setitem(prompts.POSITIONS_AT_ONCE, "cpu", 150)
     steps, step = [], Search.step

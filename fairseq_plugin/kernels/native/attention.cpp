@@ -18,13 +18,6 @@ static void softmax(float* row, Index length, float scale) {
   for (Index i = 0; i < length; i += 8) store(row + i, load(row + i) * inverse);
 }
 
-// Calls `use(first, left)`, with a constant `left` for all but a last, partial step.
-template <int STEP, class Use>
-static void in_steps(Index count, Use use) {
-  for (Index first = 0; first + STEP <= count; first += STEP) use(first, STEP);
-  if (count % STEP) use(count - count % STEP, count % STEP);
-}
-
 // Eight rows of a memory. Past the end the last one repeats, since any other might hold NaN.
 struct Eight {
   const float* rows[8];
@@ -177,12 +170,12 @@ void attend_packed(Heads heads, Index head, Rows queries, Index count, Rows memo
 
   for (Index first = 0; first < count; first += QUERY_BLOCK) {
     Index rows = std::min(QUERY_BLOCK, count - first);
-    multiply(Team::alone(), keys, queries.from(first, column), weights, rows, tiles);
+    multiply(Team::alone(), keys, queries.from(first, column), {weights}, rows, tiles);
     for (Index row = 0; row < rows; ++row) {
       Index seen = is_causal ? first + row + 1 : length;
       softmax(weights[row], seen, heads.scale());
       std::fill(weights[row] + seen, weights[row] + length, 0.f);
     }
-    multiply(Team::alone(), values, weights, mixed.from(first, column), rows, tiles);
+    multiply(Team::alone(), values, weights, {mixed.from(first, column)}, rows, tiles);
   }
 }

@@ -49,12 +49,12 @@ struct VnniInt16 : Fp32 {
 
 struct VnniInt8 : Fp32 {
   TARGET static Vector add(Vector sum, Vector x, Vector weights) {
-    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(x), "v"(weights));
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(x));
     return sum;
   }
 };
 
 }  // namespace
 
-void multiply_with_avx512(Patch patch) { multiply_patch<sum<Int16>, sum_bytes>(patch); }
+void multiply_with_avx512(Patch patch) { multiply_patch<sum<Int16>, sum<Int8>>(patch); }
 void multiply_with_vnni(Patch patch) { multiply_patch<sum<VnniInt16>, sum<VnniInt8>>(patch); }

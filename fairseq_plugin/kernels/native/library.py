@@ -21,10 +21,12 @@ SIGNATURES = {
     "plan_matrix": "ppip",
     "pack_matrix": "ppipi",
     "product": "pppii",
-    "decode": "ppppi",
+    "decode": "pppi",
     "encode": "ppppiii",
     "prefill": "ppppi",
-    "normalise": "ppppiii",
+    "normalise": "pppiii",
+    "screen": "pppppppii",
+    "search": "pppi",
     "top_k": "pppppiiiii",
 }
 OPENMP = ("GOMP_parallel", "omp_get_thread_num", "omp_get_max_threads")  # as in team.cpp
@@ -90,6 +92,10 @@ def address(tensor: Tensor, *shape: int, dtype: torch.dtype = torch.float32) -> 
     if not tensor.is_contiguous():
         raise ValueError(f"expected a contiguous tensor, not strides {tensor.stride()}")
     return tensor.data_ptr()
+
+
+def indices(tensor: Tensor, *shape: int) -> int:
+    return address(tensor, *shape, dtype=torch.long)
 
 
 def floats(*shape: int) -> Tensor:

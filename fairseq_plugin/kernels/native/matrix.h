@@ -16,10 +16,15 @@ enum Format : Index { FP32, FP16, INT16, INT8 };  // FP16 is only stored so, and
 enum Activation : Index { IDENTITY, RELU, GELU };
 using Half = uint16_t;
 
+// The processor multiplies unsigned bytes by signed ones, so this is added to each weight in INT8.
+// A row's sums start below zero by as much as that adds to them.
+constexpr int WEIGHT_ZERO = 100;
+// Without VNNI, the products of this many steps are added in 16 bits before they are widened.
+constexpr Index RUN = 8;
+
 // What comes before the weights in a panel of integers.
 struct PanelHeader {
   float scales[PANEL];
-  int32_t sums[PANEL];  // of each output's weights, in INT8
 };
 
 struct Matrix {
@@ -42,13 +47,18 @@ struct Matrix {
 
 // Rows of inputs, in a matrix's format. They are interleaved, so that a product reads one stream.
 struct alignas(64) Tile {
-  // An integer stands for `scale * (integer - zero)`.
-  float scales[16];
-  int32_t zeros[16];
+  using ByRow = float[16];  // of words
+  using Line = float[TILE][LINE];
 
-  using Line = float[TILE][LINE];  // of words
+  ByRow scales, starts;
+
   Line* lines() const { return (Line*)(this + 1); }
-  static Index bytes(const Matrix& matrix) { return sizeof(Tile) + matrix.lines() * sizeof(Line); }
+  // In INT8, the two 16-bit sums that each run of steps starts from.
+  ByRow* run_starts(const Matrix& matrix) const { return (ByRow*)(lines() + matrix.lines()); }
+  static Index bytes(const Matrix& matrix) {
+    Index runs = matrix.format == INT8 ? LINE / RUN : 0;
+    return sizeof(Tile) + matrix.lines() * (sizeof(Line) + runs * sizeof(ByRow));
+  }
 };
 
 // `weight` starts at the panel's first output. Those past `count` get zeros.
@@ -81,8 +91,16 @@ void multiply_with_avx2(Patch);
 void multiply_with_avx512(Patch);
 void multiply_with_vnni(Patch);
 
+// Where a product's outputs go. A task computes one group of them, for some rows.
+struct Outputs {
+  Rows rows;
+  bool adds = false;
+  Index group_size = STRIP, group_stride = STRIP;
+  Callback<Index /*row*/, Index /*group*/>
+      then;  // if set, it is called while they are in the cache
+};
+
 // `outputs = activation(inputs @ weight.T + bias)`, or `+=`. `tiles` has room for `tiles_bytes`.
-void multiply(const Team&, const Matrix&, Rows inputs, Rows outputs, Index rows, char* tiles,
-              bool adds = false);
+void multiply(const Team&, const Matrix&, Rows inputs, const Outputs&, Index rows, char* tiles);
 Index tiles_bytes(const Matrix&, Index rows);
 Index product_work(const Matrix&, Index rows);

@@ -10,17 +10,16 @@ struct Encoder {
   const float* values;
   Index count;
   float scale = 1;
-  int32_t zero = 0;
 
   Floats eight(Index first) const { return load(values + first, count - first); }
 
   template <Format FORMAT>
   Floats words(Index step) const {
     if (FORMAT == FP32 || FORMAT == FP16) return eight(step);
-    Floats inverse = all(1 / scale), offset = all(zero);
+    Floats inverse = all(1 / scale);
     auto shorts = [&](Index first) {
-      return _mm256_packs_epi32(_mm256_cvtps_epi32(fmadd(eight(first), inverse, offset)),
-                                _mm256_cvtps_epi32(fmadd(eight(first + 8), inverse, offset)));
+      return _mm256_packs_epi32(_mm256_cvtps_epi32(eight(first) * inverse),
+                                _mm256_cvtps_epi32(eight(first + 8) * inverse));
     };
     // Packing interleaves the halves of its two vectors, which the permutations undo.
     if (FORMAT == INT16) return Floats(_mm256_permute4x64_epi64(shorts(2 * step), 0b11011000));
@@ -44,65 +43,60 @@ static void scale_for_int16(Encoder& vector) {
   vector.scale = std::max(length / longest, std::max(largest_of(peak) / 32767, 1e-18f));
 }
 
-// The scale that divides a range in 127. Its inverse is finite, and `poison` is zero or NaN.
-static float scale_of(float range, Floats poison) {
-  return std::max(range / 127, 1e-30f) + sum_of(poison);
-}
-
-// For 16 weights, the sums of the positive ones among the two eights that share a 16-bit lane.
-static Floats lane_sums(Floats low, Floats high) {
-  Floats sums = larger(low, all(0)) + larger(high, all(0));
-  sums += other_half(sums);
-  return sums + neighbour(sums);
-}
-
-// `sum_bytes` adds eight products in 16 bits. Inputs lie in 0..127, so the positive weights of any
-// such eight, and the negative ones, must stay within 258 in all.
-static void scale_weights_for_int8(Encoder& weights) {
-  Floats peak = all(0), poison = all(0);
-  for (Index i = 0; i < weights.count; i += 16) {
-    Floats low = weights.eight(i), high = weights.eight(i + 8);
-    // Half of a sum may reach 127. Rounding adds at most 4 to those 254.
-    Floats sums = 0.5f * larger(lane_sums(low, high), lane_sums(-low, -high));
-    peak = larger(peak, larger(sums, larger(magnitude(low), magnitude(high))));
-    poison += (low + high) * 0.f;
+// A run adds 16 products in each 16-bit lane. Their sum cannot exceed the product of the two
+// lengths, so each may be the root of 2^15, less the 2 that rounding can add. The processor also
+// saturates each sum of two neighbouring products, which bounds the sum of two inputs.
+static void scale_for_int8(Encoder& vector, float largest, float largest_pair) {
+  Floats peak = all(0), pairs = all(0), lengths = all(0), poison = all(0);
+  for (Index i = 0; i < vector.count; i += 4 * RUN) {
+    Floats squares = all(0);
+    for (Index part = 0; part < 4 * RUN; part += 8) {
+      Floats x = vector.eight(i + part);
+      peak = larger(peak, magnitude(x));
+      pairs = larger(pairs, magnitude(x + neighbour(x)));
+      squares = fmadd(x, x, squares);
+    }
+    squares += other_half(squares);
+    lengths = larger(lengths, squares + neighbour(squares));
+    poison = fmadd(squares, all(0), poison);
   }
-  weights.scale = scale_of(largest_of(peak), poison);
+  float scale = std::max({std::sqrt(largest_of(lengths)) / 179, largest_of(peak) / largest,
+                          largest_of(pairs) / largest_pair, 1e-18f});
+  vector.scale = scale + sum_of(poison);
 }
 
-static void scale_inputs_for_int8(Encoder& row) {
-  Floats least = all(0), most = all(0), poison = all(0);
-  for (Index i = 0; i < row.count; i += 16) {
-    Floats low = row.eight(i), high = row.eight(i + 8);
-    least = smaller(least, smaller(low, high));
-    most = larger(most, larger(low, high));
-    poison += (low + high) * 0.f;
-  }
-  float below = largest_of(-least);
-  row.scale = scale_of(below + largest_of(most), poison);
-  // It is a whole number, so that zeros stay zeros.
-  row.zero = _mm_cvtss_si32(_mm_set_ss(below * (1 / row.scale)));
+// Returns what a run of a row's words adds to the two 16-bit lanes, when each weight is one.
+static __v8hi lane_sums(Floats words) {
+  auto pairs = __v16hi(_mm256_maddubs_epi16(_mm256_set1_epi8(1), Integers(words)));
+  pairs += __v16hi(other_half(Floats(pairs)));
+  pairs += __v16hi(other_pair(Floats(pairs)));
+  pairs += __v16hi(neighbour(Floats(pairs)));
+  return __v8hi(_mm256_castsi256_si128(Integers(pairs)));
 }
 
 template <Format FORMAT>
-[[gnu::flatten]] static void pack_row(Encoder inputs, Index lines, Tile& tile, Index row) {
+[[gnu::flatten]] static void pack_row(Encoder inputs, const Matrix& matrix, Tile& tile, Index row) {
   if (FORMAT == INT16) scale_for_int16(inputs);
-  if (FORMAT == INT8) scale_inputs_for_int8(inputs);
-  tile.scales[row] = inputs.scale, tile.zeros[row] = inputs.zero;
-  for (Index line = 0; line < lines; ++line)
-    for (Index step : {0, 8}) {
-      Floats words = inputs.words<FORMAT>(line * LINE + step);
-      // The least input may round to -1.
-      if (FORMAT == INT8) words = Floats(_mm256_max_epi8(Integers(words), Integers{}));
-      store(tile.lines()[line][row] + step, words);
-    }
+  if (FORMAT == INT8) scale_for_int8(inputs, 127, INT16_MAX / (2 * WEIGHT_ZERO) - 1);
+  Tile::ByRow* run_starts = tile.run_starts(matrix);
+  int32_t total = 0;
+  for (Index step = 0, end = matrix.lines() * LINE; step < end; step += RUN) {
+    Floats words = inputs.words<FORMAT>(step);
+    store(tile.lines()[step / LINE][row] + step % LINE, words);
+    if (FORMAT != INT8) continue;
+    __v8hi sums = lane_sums(words);
+    total += sums[0] + sums[1];
+    _mm_store_ss(run_starts[step / RUN] + row, __m128(-(__v8hu(sums) * WEIGHT_ZERO)));
+  }
+  tile.scales[row] = inputs.scale;
+  *(int32_t*)(tile.starts + row) = -total * WEIGHT_ZERO;
 }
 
 void pack_row(const Matrix& matrix, const float* inputs, Tile& tile, Index row) {
   auto* pack = matrix.format == INT8    ? pack_row<INT8>
                : matrix.format == INT16 ? pack_row<INT16>
                                         : pack_row<FP32>;
-  pack({inputs, matrix.inputs}, matrix.lines(), tile, row);
+  pack({inputs, matrix.inputs}, matrix, tile, row);
 }
 
 static void transpose(Floats (&x)[8]) {
@@ -123,11 +117,6 @@ static void transpose(Floats (&x)[8]) {
 
 static __m128i narrowed(Floats x) { return _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
 
-static __v8si sums_of_bytes(Floats words) {
-  Integers pairs = _mm256_maddubs_epi16(_mm256_set1_epi8(1), Integers(words));
-  return __v8si(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
-}
-
 template <Format FORMAT>
 [[gnu::flatten]] static void pack_panel(const Matrix& matrix, Rows weight, Index count,
                                         char* panel) {
@@ -136,27 +125,25 @@ template <Format FORMAT>
   for (Index first = 0, end = matrix.lines() * LINE; first < PANEL; first += 8) {
     Encoder outputs[8];
     for (Index i = 0; i < 8; ++i) {
-      outputs[i] = first + i < count ? Encoder{weight[first + i], matrix.inputs}
-                                     : Encoder{weight.data, 0};
+      outputs[i] =
+          first + i < count ? Encoder{weight[first + i], matrix.inputs} : Encoder{weight.data, 0};
       if (FORMAT == INT16) scale_for_int16(outputs[i]);
-      if (FORMAT == INT8) scale_weights_for_int8(outputs[i]);
+      if (FORMAT == INT8) scale_for_int8(outputs[i], WEIGHT_ZERO, INFINITY);
       if (matrix.has_integers()) header->scales[first + i] = outputs[i].scale;
     }
-    __v8si sums = {};
     for (Index step = 0; step < end; step += 8) {
       Floats square[8];
       for (Index i = 0; i < 8; ++i) square[i] = outputs[i].words<FORMAT>(step);
       transpose(square);
       for (Index i = 0; i < 8; ++i) {
         Index place = (step + i) * PANEL + first;
-        if (FORMAT == INT8) sums += sums_of_bytes(square[i]);
+        if (FORMAT == INT8) square[i] = Floats(__v32qu(square[i]) + WEIGHT_ZERO);
         if (FORMAT == FP16)
           *(__m128i*)((Half*)steps + place) = narrowed(square[i]);
         else
           store((float*)steps + place, square[i]);
       }
     }
-    if (matrix.has_integers()) *(__v8si*)(header->sums + first) = sums;
   }
 }
 

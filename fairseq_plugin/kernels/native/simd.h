@@ -12,6 +12,20 @@ using Integers = __m256i;
 
 constexpr Index ceil_div(Index count, Index unit) { return (count + unit - 1) / unit; }
 constexpr Index round_up(Index count, Index unit) { return ceil_div(count, unit) * unit; }
+constexpr bool is_below(Index index, Index size) { return 0 <= index && index < size; }
+inline bool are_below(const Index* indices, Index count, Index size) {
+  return std::all_of(indices, indices + count, [&](Index each) { return is_below(each, size); });
+}
+
+// Strides are an odd number of cache lines, so that rows fall in different sets of the cache.
+constexpr Index stride(Index width) { return (ceil_div(width, 16) | 1) * 16; }
+
+// Calls `use(first, left)`, with a constant `left` for all but a last, partial step.
+template <int STEP, class Use>
+[[gnu::always_inline]] inline void in_steps(Index count, Use use) {
+  for (Index first = 0; first + STEP <= count; first += STEP) use(first, STEP);
+  if (count % STEP) use(count - count % STEP, count % STEP);
+}
 
 struct Rows {
   float* data;

@@ -1,44 +1,28 @@
 // A decoder's step, an encoder's pass and a decoder's pass over known tokens, each in one call.
-#include "stack.h"
+#include "decoder.h"
 
 // The encoder takes whole sentences up to about this many rows at once, which bounds its memory.
 constexpr Index ENCODED_ROWS = 768;
 
-struct Step {
-  Index sentences, beam, positions;
-  Index sentence_stride, beam_stride;  // of the indirection
-  Index past_size, source_size, source_width;
-  Index reporting_block, report_width;
-  const Index *cache_slots, *indirection, *steps, *source_rows, *source_lengths;
-  float* const* memories;  // by block
-  const float* distance_bias;
-  float* report;
-
-  const Index* ancestors(Index row) const {
-    return indirection + row / beam * sentence_stride + row % beam * beam_stride;
-  }
-  const Index* source_of(Index sentence) const { return source_rows + sentence * source_width; }
-
-  bool is_in_range() const {
-    auto is_cache_slot = [&](Index slot) { return 0 <= slot && slot < past_size; };
-    for (Index row = 0; row < sentences * beam; ++row) {
-      Index step = steps[row / beam];
-      if (step < 0 || step >= positions || !is_cache_slot(cache_slots[row])) return false;
-      if (!std::all_of(ancestors(row), ancestors(row) + step + 1, is_cache_slot)) return false;
-    }
-    auto is_source_row = [&](Index row) { return 0 <= row && row < source_size; };
-    for (Index i = 0; source_rows && i < sentences; ++i)
-      if (source_lengths[i] < 1 || source_lengths[i] > source_width ||
-          !std::all_of(source_of(i), source_of(i) + source_lengths[i], is_source_row))
-        return false;
-    return true;
-  }
-};
-
 EXPORT_SIZE(Norm);
 EXPORT_SIZE(Block);
 EXPORT_SIZE(Stack);
-EXPORT_SIZE(Step);
+EXPORT_SIZE(Memories);
+
+bool Memories::cover_sources(const Batch& batch) const {
+  return std::all_of(batch.sentences.begin(), batch.sentences.end(), [&](const auto& own) {
+    return !own.source_rows || (own.source_length > 0 && own.source_length <= source_width &&
+                                are_below(own.source_rows, own.source_length, source_size));
+  });
+}
+
+bool Memories::cover_past(const Batch& batch) const {
+  return std::all_of(batch.hypotheses.begin(), batch.hypotheses.end(), [&](const auto& own) {
+    Index step = batch.sentences[own.sentence].step;
+    return is_below(step, positions) && is_below(own.cache_slot, past_size) &&
+           are_below(own.ancestors, step + 1, past_size);
+  });
+}
 
 // The work of attending with one unit of one query to one position.
 constexpr Index ATTENTION_WORK = 16;
@@ -53,51 +37,92 @@ static void for_heads(const Team& team, Index items, Index heads, Index work, Us
   });
 }
 
-static void attend_to_past(const Team& team, Heads heads, const Step& step, Rows past,
-                           Rows projected, Rows mixed) {
-  Index rows = step.sentences * step.beam;
-  team.for_rows(rows, past.stride, [&](Index row) {
-    std::copy_n(projected[row] + heads.units(), past.stride, past[step.cache_slots[row]]);
-  });
-  Index work = ATTENTION_WORK * rows * heads.units() * round_up(step.positions, 8);
-  for_heads(team, rows, heads.count, work, [&](Index row, Range own, char* scratch) {
-    Visible visible = {past, step.steps[row / step.beam] + 1, step.ancestors(row),
-                       step.distance_bias};
-    attend_in_place(heads, own, visible, projected.from(row), 1, mixed.from(row), {}, scratch);
-  });
+static void attend_to_past(const Team& team, Heads heads, const Batch& batch, Rows past,
+                           const float* distance_bias, Rows projected, Rows mixed) {
+  Index work = 0;
+  for (const auto& own : batch.sentences)
+    work += ATTENTION_WORK * own.rows * heads.units() * round_up(own.step + 1, 8);
+  // A sentence's hypotheses share most of their past, so one thread takes them all.
+  for_heads(
+      team, batch.sentences.size(), heads.count, work, [&](Index i, Range own, char* scratch) {
+        const Batch::Sentence& sentence = batch.sentences[i];
+        for (Index row = sentence.first_row; row < sentence.first_row + sentence.rows; ++row) {
+          const Batch::Hypothesis& hypothesis = batch.hypotheses[row];
+          for (Index column : {own.first * heads.width, (heads.count + own.first) * heads.width})
+            std::copy_n(projected[row] + heads.units() + column,
+                        (own.end - own.first) * heads.width, past[hypothesis.cache_slot] + column);
+          Visible visible = {past, sentence.step + 1, hypothesis.ancestors, distance_bias};
+          attend_in_place(heads, own, visible, projected.from(row), 1, mixed.from(row), {},
+                          scratch);
+        }
+      });
 }
 
-static void attend_to_source(const Team& team, Heads heads, const Step& step, Rows source,
-                             Rows queries, Rows mixed, bool reports) {
-  Index work = ATTENTION_WORK * step.sentences * step.beam * heads.units() * step.source_width;
-  for_heads(team, step.sentences, heads.count, work, [&](Index sentence, Range own, char* scratch) {
-    Index row = sentence * step.beam;
-    Visible visible = {source, step.source_lengths[sentence], step.source_of(sentence), nullptr};
-    Rows report = reports ? Rows{step.report, step.report_width}.from(row * heads.count) : Rows{};
-    attend_in_place(heads, own, visible, queries.from(row), step.beam, mixed.from(row), report,
-                    scratch);
-  });
+void attend_to_source(const Team& team, Heads heads, const Batch& batch, Rows source, Rows queries,
+                      Rows mixed, Rows report) {
+  Index work = 0;
+  for (const auto& own : batch.sentences)
+    work += ATTENTION_WORK * own.rows * heads.units() * round_up(own.source_length, 8);
+  for_heads(team, batch.sentences.size(), heads.count, work,
+            [&](Index i, Range own, char* scratch) {
+              const Batch::Sentence& sentence = batch.sentences[i];
+              Index row = sentence.first_row;
+              Visible visible = {source, sentence.source_length, sentence.source_rows, nullptr};
+              attend_in_place(heads, own, visible, queries.from(row), sentence.rows,
+                              mixed.from(row), report.from(row * heads.count), scratch);
+            });
 }
 
-EXPORT Status decode(const Stack* stack, const Step* step, float* inputs, float* outputs,
-                     Index threads) {
-  if (!step->is_in_range()) return BAD_INDEX;
+void decode_step(const Team& team, const Stack& stack, const Memories& memories, const Batch& batch,
+                 Rows hidden, Rows report) {
+  Index reporting = stack.block_count - 1;
+  while (reporting > 0 && stack.blocks[reporting].kind != SOURCE_ATTENTION) --reporting;
+  auto attend = [&](Index block, Rows projected, Rows mixed) {
+    Rows memory = {memories.by_block[block], 2 * stack.heads.units()};
+    if (stack.blocks[block].kind == SELF_ATTENTION)
+      attend_to_past(team, stack.heads, batch, memory, memories.distance_bias, projected, mixed);
+    else
+      attend_to_source(team, stack.heads, batch, memory, projected, mixed,
+                       block == reporting ? report : Rows{});
+  };
+  stack.apply(team, hidden, hidden, batch.rows(), attend);
+}
+
+// The layers alone, for a search whose other parts run in Python.
+struct Step {
+  Index sentences, beam;
+  Index sentence_stride, beam_stride;  // of the indirection
+  Index report_width;
+  const Index *cache_slots, *indirection, *steps, *source_rows, *source_lengths;
+  float* report;
+  Memories memories;
+};
+
+EXPORT_SIZE(Step);
+
+EXPORT Status decode(const Stack* stack, const Step* step, float* hidden, Index threads) {
+  const Memories& memories = step->memories;
+  Batch batch;
+  for (Index i = 0; i < step->sentences; ++i) {
+    Batch::Sentence own = {i, step->steps[i], batch.rows(), step->beam};
+    if (step->source_rows) {
+      own.source_length = step->source_lengths[i];
+      own.source_rows = step->source_rows + i * memories.source_width;
+    }
+    batch.sentences.push_back(own);
+    for (Index row = 0; row < step->beam; ++row) {
+      const Index* ancestors =
+          step->indirection + i * step->sentence_stride + row * step->beam_stride;
+      batch.hypotheses.push_back({i, 0, 0, step->cache_slots[batch.rows()], ancestors});
+    }
+  }
+  if (!memories.cover_sources(batch) || !memories.cover_past(batch)) return BAD_INDEX;
   Heads heads = stack->heads;
-  Index rows = step->sentences * step->beam, width = heads.units();
-  Index bytes = in_place_bytes(heads, 1, step->positions);
-  for (Index i = 0; step->source_rows && i < step->sentences; ++i)
-    bytes = std::max(bytes, in_place_bytes(heads, step->beam, step->source_lengths[i]));
-
-  return run(stack->needs(rows, threads, bytes), [&](const Team& team) {
-    auto attend = [&](Index block, Rows projected, Rows mixed) {
-      Rows memory = {step->memories[block], 2 * width};
-      bool reports = block == step->reporting_block;
-      if (stack->blocks[block].kind == SELF_ATTENTION)
-        attend_to_past(team, heads, *step, memory, projected, mixed);
-      else
-        attend_to_source(team, heads, *step, memory, projected, mixed, reports);
-    };
-    stack->apply(team, {inputs, width}, {outputs, width}, rows, attend);
+  Index bytes = std::max(in_place_bytes(heads, 1, memories.positions),
+                         in_place_bytes(heads, step->beam, memories.source_width));
+  Rows report = {step->report, step->report_width};
+  return run(stack->needs(batch.rows(), threads, bytes), [&](const Team& team) {
+    decode_step(team, *stack, memories, batch, {hidden, heads.units()}, report);
   });
 }
 
@@ -160,8 +185,7 @@ struct Prefill {
   float* const* memories;             // by block
 
   bool is_in_range() const {
-    auto is_cache_slot = [&](Index slot) { return 0 <= slot && slot < past_size; };
-    if (cache_slots && !std::all_of(cache_slots, cache_slots + rows, is_cache_slot)) return false;
+    if (cache_slots && !are_below(cache_slots, rows, past_size)) return false;
     if (!sources.offsets) return targets.cover(rows);
     return targets.cover(rows) && by_source.cover(rows) && sources.cover(source_size) &&
            by_source.count == sources.count;

@@ -15,20 +15,30 @@ struct Block {
   Norm norm;  // of the residual sum
 };
 
-inline void layer_norm(const Norm& norm, const float* row, float* normed, Index width) {
-  Floats total = all(0), squares = all(0);
-  for (Index i = 0; i < width; i += 8) total += load(row + i, width - i);
-  float mean = sum_of(total) / width;
-  auto centred = [&](Index i) { return load(row + i, width - i) - mean; };
-  for (Index i = 0; i < width; i += 8) {
-    Floats x = _mm256_and_ps(centred(i), Floats(first_lanes(width - i)));
-    squares = fmadd(x, x, squares);
-  }
-  float inverse = 1 / std::sqrt(sum_of(squares) / width + norm.epsilon);
-  for (Index i = 0; i < width; i += 8) {
-    Floats weight = load(norm.weight + i, width - i), bias = load(norm.bias + i, width - i);
-    store(normed + i, fmadd(centred(i) * inverse, weight, bias), width - i);
-  }
+[[gnu::flatten]] inline void layer_norm(const Norm& norm, const float* row, float* normed,
+                                        Index width) {
+  // A sum has two halves, which the processor adds to side by side.
+  Floats totals[2] = {}, squares[2] = {};
+  in_steps<16>(width, [&](Index i, Index left) {
+    for (int half : {0, 1}) totals[half] += load(row + i + 8 * half, left - 8 * half);
+  });
+  float mean = sum_of(totals[0] + totals[1]) / width;
+  auto centred = [&](Index i, Index left) {
+    Floats x = load(row + i, left) - mean;
+    return left >= 8 ? x : _mm256_and_ps(x, Floats(first_lanes(left)));
+  };
+  in_steps<16>(width, [&](Index i, Index left) {
+    for (int half : {0, 1}) {
+      Floats x = centred(i + 8 * half, left - 8 * half);
+      squares[half] = fmadd(x, x, squares[half]);
+    }
+  });
+  float inverse = 1 / std::sqrt(sum_of(squares[0] + squares[1]) / width + norm.epsilon);
+  const float *weight = norm.weight, *bias = norm.bias;
+  in_steps<8>(width, [&](Index i, Index left) {
+    Floats x = centred(i, left) * inverse;
+    store(normed + i, fmadd(x, load(weight + i, left), load(bias + i, left)), left);
+  });
 }
 
 struct Stack {
@@ -36,9 +46,6 @@ struct Stack {
   Index block_count, is_pre_norm;
   Heads heads;
   Norm first_norm;
-
-  // Strides are an odd number of cache lines, so that rows fall in different sets of the cache.
-  static Index stride(Index width) { return (ceil_div(width, 16) | 1) * 16; }
 
   Index widest() const {
     Index most = 0;
@@ -79,10 +86,10 @@ struct Stack {
     normalise(first_norm, normed);
     for (Index index = 0; index < block_count; ++index) {
       const Block& block = blocks[index];
-      multiply(team, *block.input, hidden, projected, rows, tiles);
+      multiply(team, *block.input, hidden, {projected}, rows, tiles);
       if (block.kind != FEED_FORWARD) attend(index, projected, mixed);
-      multiply(team, *block.output, block.kind == FEED_FORWARD ? projected : mixed, residual, rows,
-               tiles, /*adds=*/true);
+      multiply(team, *block.output, block.kind == FEED_FORWARD ? projected : mixed,
+               {residual, /*adds=*/true}, rows, tiles);
       normalise(block.norm, is_pre_norm ? normed : residual);
     }
     copy(hidden, outputs);

@@ -16,6 +16,7 @@ from fairseq_plugin.kernels.native.library import (
     call,
     fields,
     floats,
+    indices,
 )
 from fairseq_plugin.kernels.native.threads import thread_count
 
@@ -26,6 +27,12 @@ SELF_ATTENTION, SOURCE_ATTENTION, FEED_FORWARD = range(3)
 
 class NormLayout(Layout):
     _fields_ = (*fields(Pointer, "weight bias"), ("epsilon", ctypes.c_float))
+
+    @classmethod
+    def of(cls, norm: Norm | None, width: int) -> "NormLayout":
+        if norm is None:
+            return cls()
+        return cls(address(norm.weight, width), address(norm.bias, width), norm.epsilon)
 
 
 class BlockLayout(Layout):
@@ -40,12 +47,19 @@ class StackLayout(Layout):
     )
 
 
+class MemoriesLayout(Layout):
+    _fields_ = (
+        ("by_block", ctypes.POINTER(Pointer)),
+        *fields(Index, "past_size source_size positions source_width"),
+        ("distance_bias", Pointer),
+    )
+
+
 class StepLayout(Layout):
     _fields_ = (
-        *fields(Index, "sentences beam positions sentence_stride beam_stride"),
-        *fields(Index, "past_size source_size source_width reporting_block report_width"),
-        *fields(Pointer, "cache_slots indirection steps source_rows source_lengths"),
-        *fields(Pointer, "memories distance_bias report"),
+        *fields(Index, "sentences beam sentence_stride beam_stride report_width"),
+        *fields(Pointer, "cache_slots indirection steps source_rows source_lengths report"),
+        ("memories", MemoriesLayout),
     )
 
 
@@ -55,7 +69,7 @@ class SpansLayout(Layout):
     @classmethod
     def of(cls, offsets: Tensor) -> "SpansLayout":
         count = max(offsets.size(0) - 1, 0)
-        return cls(count, address(offsets, count + 1, dtype=torch.long))
+        return cls(count, indices(offsets, count + 1))
 
 
 class PrefillLayout(Layout):
@@ -73,6 +87,7 @@ class Stack:
         self.heads = heads
         self.width: int = blocks[0][0].input.native.inputs
         self.kinds = [_kind(block, self.width) for block, _ in blocks]
+        self.embedding_width, self.has_source = self.width, SOURCE_ATTENTION in self.kinds
         self.kept: list[object] = []  # what the layouts point to
         layouts = (BlockLayout * len(blocks))()
         for index, (block, norm) in enumerate(blocks):
@@ -95,7 +110,7 @@ class Stack:
 
     def encode(self, hidden: Tensor, offsets: Tensor) -> Tensor:
         """Encode `[N, D]` rows with no padding. Sentences lie between the `[B + 1]` offsets."""
-        if SOURCE_ATTENTION in self.kinds:
+        if self.has_source:
             raise ValueError("an encoder has no source to attend to")
         hidden, offsets = hidden.contiguous(), offsets.contiguous()
         rows, sentences = hidden.size(0), max(offsets.size(0) - 1, 0)
@@ -103,7 +118,7 @@ class Stack:
         call(
             "encode",
             ctypes.byref(self.layout),
-            address(offsets, sentences + 1, dtype=torch.long),
+            indices(offsets, sentences + 1),
             address(hidden, rows, self.width),
             outputs.data_ptr(),
             *(sentences, rows, thread_count()),
@@ -126,8 +141,8 @@ class Stack:
         job.memories = ctypes.addressof(memories)
         if past is not None and cache_slots is not None:
             job.past_size = self._enter(past, SELF_ATTENTION, memories)
-            job.cache_slots = address(cache_slots, rows, dtype=torch.long)
-        if SOURCE_ATTENTION in self.kinds:
+            job.cache_slots = indices(cache_slots, rows)
+        if self.has_source:
             if source is None:
                 raise ValueError("this decoder needs a source")
             job.source_size = self._enter(source[0], SOURCE_ATTENTION, memories)
@@ -155,53 +170,57 @@ class Stack:
         Return the `[B * K, D]` states, and the last source attention as `[B, K, longest]`.
         """
         sentences, beam, positions = indirection.shape
-        rows, long = sentences * beam, torch.long
         if (
-            indirection.dtype != long
+            indirection.dtype != torch.long
             or not indirection.is_cpu
             or (positions > 1 and indirection.stride(2) != 1)
         ):
             raise ValueError(
                 "expected an indirection of int64 on cpu, with its positions side by side"
             )
-        hidden, cache_slots, steps = (
-            hidden.contiguous(),
-            cache_slots.contiguous(),
-            steps.contiguous(),
-        )
-        step = StepLayout(sentences, beam, positions, *indirection.stride()[:2], reporting_block=-1)
+        cache_slots, steps = cache_slots.contiguous(), steps.contiguous()
+        step = StepLayout(sentences, beam, *indirection.stride()[:2])
         step.indirection = indirection.data_ptr()
-        step.cache_slots = address(cache_slots, sentences, beam, dtype=long)
-        step.steps = address(steps, sentences, dtype=long)
-        memories = (Pointer * len(self.kinds))()
-        step.memories = ctypes.addressof(memories)
-        step.past_size = self._enter(past, SELF_ATTENTION, memories)
+        step.cache_slots = indices(cache_slots, sentences, beam)
+        step.steps = indices(steps, sentences)
+        memories = step.memories
+        memories.positions, memories.past_size = positions, min(map(len, past.values()), default=0)
         if distance_bias is not None:
             distance_bias = distance_bias[:positions].contiguous()
-            step.distance_bias = address(distance_bias, positions, self.heads)
+        self.enter(memories, past, source or {}, distance_bias)
 
         report = None
-        if SOURCE_ATTENTION in self.kinds:
-            if source is None or source_rows is None or source_lengths is None:
+        if self.has_source:
+            if source_rows is None or source_lengths is None:
                 raise ValueError("this decoder needs a source")
-            step.source_size = self._enter(source, SOURCE_ATTENTION, memories)
             source_rows, source_lengths = source_rows.contiguous(), source_lengths.contiguous()
-            step.source_width = source_rows.size(-1)
-            step.source_rows = address(source_rows, sentences, step.source_width, dtype=long)
-            step.source_lengths = address(source_lengths, sentences, dtype=long)
+            memories.source_width = width = source_rows.size(-1)
+            step.source_rows = indices(source_rows, sentences, width)
+            step.source_lengths = indices(source_lengths, sentences)
             if wants_attention:
-                step.reporting_block = (
-                    len(self.kinds) - 1 - self.kinds[::-1].index(SOURCE_ATTENTION)
-                )
-                step.report_width = min(max([0, *source_lengths.tolist()]), step.source_width)
+                step.report_width = min(max([0, *source_lengths.tolist()]), width)
                 report = floats(sentences, beam, self.heads, step.report_width).zero_()
                 step.report = report.data_ptr()
 
-        outputs = floats(rows, self.width)
+        states = hidden.clone(memory_format=torch.contiguous_format)
         layouts = ctypes.byref(self.layout), ctypes.byref(step)
-        inputs = address(hidden, rows, self.width)
-        call("decode", *layouts, inputs, outputs.data_ptr(), thread_count())
-        return outputs, None if report is None else report.mean(2)
+        call("decode", *layouts, address(states, sentences * beam, self.width), thread_count())
+        return states, None if report is None else report.mean(2)
+
+    def enter(
+        self,
+        memories: MemoriesLayout,  # whose `past_size` and `positions` are set
+        past: Mapping[int, Tensor],
+        source: Mapping[int, Tensor],
+        distance_bias: Tensor | None,
+    ) -> None:
+        """Note where a step's keys and values lie."""
+        memories.by_block = by_block = (Pointer * len(self.kinds))()
+        if self._enter(past, SELF_ATTENTION, by_block) != memories.past_size:
+            raise ValueError(f"expected keys and values for {memories.past_size} cache slots")
+        memories.source_size = self._enter(source, SOURCE_ATTENTION, by_block)
+        if distance_bias is not None:
+            memories.distance_bias = address(distance_bias, memories.positions, self.heads)
 
     def _enter(self, tensors: Mapping[int, Tensor], kind: int, memories: ctypes.Array) -> int:
         """Note where the memories of one kind of block lie, and give their number of rows."""
@@ -212,11 +231,10 @@ class Stack:
         return rows
 
     def _norm(self, norm: Norm | None) -> NormLayout:
-        if norm is None:
-            return NormLayout()
-        weight, bias = norm.weight.detach().clone(), norm.bias.detach().clone()
-        self.kept += weight, bias
-        return NormLayout(address(weight, self.width), address(bias, self.width), norm.epsilon)
+        if norm is not None:
+            norm = Norm(norm.weight.detach().clone(), norm.bias.detach().clone(), norm.epsilon)
+            self.kept.append(norm)
+        return NormLayout.of(norm, self.width)
 
 
 def _kind(block: Any, width: int) -> int | None:

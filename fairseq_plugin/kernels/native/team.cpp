@@ -95,7 +95,8 @@ class Board {
 
  private:
   // Returns whether the tasks ran out before the time did. A helper may be late, and find those of
-  // a later loop. That is safe: it reads `task` only while it holds an index, which keeps it posted.
+  // a later loop. That is safe: it reads `task` only while it holds an index, which keeps it
+  // posted.
   bool work(Index member, Clock::time_point deadline) {
     uint32_t done = 0;
     Index emptied = 0;

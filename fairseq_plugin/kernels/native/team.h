@@ -37,6 +37,9 @@ struct Member {
   Index direction;  // its next task is likely to be this far on: 1 or -1
 };
 
+// What `Team::take` uses of the shared memory.
+constexpr Index floats_bytes(Index count) { return round_up(count * sizeof(float), 64); }
+
 struct Team {
   Board* board;  // null if the caller works alone
   Index size;
@@ -44,6 +47,13 @@ struct Team {
   Index scratch_bytes;
 
   static Team alone() { return {nullptr, 1}; }
+
+  // Takes floats from the start of the shared memory, for as long as this copy of the team lives.
+  float* take(Index count) {
+    shared += floats_bytes(count);
+    return (float*)(shared - floats_bytes(count));
+  }
+  Rows take(Index rows, Index width) { return {take(rows * stride(width)), stride(width)}; }
 
   // Calls `body(index, member)` for each index below `count`. `work` is that of them all.
   template <class Body>

@@ -13,6 +13,7 @@ namespace {
 struct Pass {
   const float* words;  // the first row's, in the tile's first line
   Index lines;
+  const float *starts, *run_starts;  // the first row's
   const char* weights[2];
 };
 using Sums = Vector[MOST_ROWS][2];
@@ -37,6 +38,14 @@ struct Int16 : Fp32 {
   }
 };
 
+struct Int8 : Fp32 {
+  TARGET static Vector add(Vector sum, Vector x, Vector weights) {
+    sum = Vector(Shorts(sum) + byte_products(Words(weights), Words(x)));
+    asm("" : "+v"(sum));
+    return sum;
+  }
+};
+
 // Adds one step's products to the sums, and moves on to the next step's weights.
 template <class Arithmetic, int ROWS>
 [[gnu::always_inline]] TARGET inline void add_step(const float* words, const char*& left,
@@ -54,10 +63,10 @@ template <class Arithmetic, int ROWS>
 }
 
 template <class Arithmetic, int ROWS>
-TARGET void sum_rows(const Pass& pass, Prefetch prefetch, Sums sums) {
+[[gnu::noinline]] TARGET void sum_rows(const Pass& pass, Prefetch prefetch, Sums sums) {
   Vector low[ROWS], high[ROWS];
 #pragma GCC unroll 12
-  for (int row = 0; row < ROWS; ++row) low[row] = high[row] = Vector{};
+  for (int row = 0; row < ROWS; ++row) low[row] = high[row] = broadcast(pass.starts[row]);
   const float* words = pass.words;
   const char *left = pass.weights[0], *right = pass.weights[1];
   for (Index line = 0; line < pass.lines; ++line, words += (TILE - 1) * LINE) {
@@ -76,38 +85,39 @@ TARGET void sum_rows(const Pass& pass, Prefetch prefetch, Sums sums) {
   for (int row = 0; row < ROWS; ++row) sums[row][0] = low[row], sums[row][1] = high[row];
 }
 
-template <class Arithmetic, int ROWS = MOST_ROWS>
-TARGET void sum(const Pass& pass, Index rows, Prefetch prefetch, Sums sums) {
-  if (rows == ROWS) return sum_rows<Arithmetic, ROWS>(pass, prefetch, sums);
-  if constexpr (ROWS > 1) sum<Arithmetic, ROWS - 1>(pass, rows, prefetch, sums);
+// Without VNNI, bytes are multiplied into 16-bit sums, and widening those costs as much again. So
+// a run of steps is added in 16 bits first. A sum may wrap around on its way, but pack.cpp's scales
+// make it end within range.
+template <int ROWS>
+[[gnu::noinline]] TARGET void sum_bytes(const Pass& pass, Prefetch prefetch, Sums sums) {
+  for (int row = 0; row < ROWS; ++row) sums[row][0] = sums[row][1] = Vector{};
+  const float *words = pass.words, *starts = pass.run_starts;
+  const char *left = pass.weights[0], *right = pass.weights[1];
+  for (Index end = RUN, steps = pass.lines * LINE; end <= steps; end += RUN) {
+    Vector low[ROWS], high[ROWS], ones = Vector(Shorts{} + 1);
+#pragma GCC unroll 12
+    for (int row = 0; row < ROWS; ++row) low[row] = high[row] = broadcast(starts[row]);
+#pragma GCC unroll 8
+    for (int step = 0; step < RUN; ++step)
+      add_step<Int8, ROWS>(words++, left, right, prefetch, low, high);
+#pragma GCC unroll 12
+    for (int row = 0; row < ROWS; ++row) {
+      sums[row][0] = Int16::add(sums[row][0], low[row], ones);
+      sums[row][1] = Int16::add(sums[row][1], high[row], ones);
+    }
+    starts += std::extent_v<Tile::ByRow>;
+    if (end % LINE == 0) words += (TILE - 1) * LINE;
+  }
 }
 
-// Without VNNI, bytes are multiplied into 16-bit sums, and widening those costs as much again. So
-// four steps are added in 16 bits first, which pack.cpp's scales keep from overflowing. Their
-// weights stay in registers while the rows go by.
-TARGET inline void sum_bytes(const Pass& pass, Index rows, Prefetch prefetch, Sums sums) {
-  for (Index row = 0; row < rows; ++row) sums[row][0] = sums[row][1] = Vector{};
-  for (Index step = 0; step < pass.lines * LINE; step += 4) {
-    Words first[4], second[4];
-    for (int i = 0; i < 4; ++i) {
-      for (int panel = 0; panel < 2 * LANES / PANEL; ++panel) prefetch();
-      first[i] = *(const Words*)(pass.weights[0] + (step + i) * Fp32::STEP_BYTES);
-      second[i] = *(const Words*)(pass.weights[1] + (step + i) * Fp32::STEP_BYTES);
-    }
-    const float* words = pass.words + step / LINE * TILE * LINE + step % LINE;
-#pragma GCC unroll 1
-    for (Index row = 0; row < rows; ++row, words += LINE) {
-      Shorts low = {}, high = {};
-      for (int i = 0; i < 4; ++i) {
-        Words x = Words(broadcast(words[i]));
-        low += byte_products(x, first[i]), high += byte_products(x, second[i]);
-        asm("" : "+v"(low), "+v"(high));  // or the compiler reorders the sums, and spills
-      }
-      Words ones = Words(Shorts{} + 1);
-      sums[row][0] = Int16::add(sums[row][0], Vector(low), Vector(ones));
-      sums[row][1] = Int16::add(sums[row][1], Vector(high), Vector(ones));
-    }
-  }
+template <class Arithmetic, int ROWS = MOST_ROWS>
+TARGET void sum(const Pass& pass, Index rows, Prefetch prefetch, Sums sums) {
+  if constexpr (ROWS > 1)
+    if (rows < ROWS) return sum<Arithmetic, ROWS - 1>(pass, rows, prefetch, sums);
+  if constexpr (std::is_same_v<Arithmetic, Int8>)
+    sum_bytes<ROWS>(pass, prefetch, sums);
+  else
+    sum_rows<Arithmetic, ROWS>(pass, prefetch, sums);
 }
 
 // Turns one of the two columns of sums into the outputs from `column` on.
@@ -116,20 +126,16 @@ TARGET inline void finish(const Patch& patch, Index first_row, Index rows, Index
   const Matrix matrix = patch.matrix;  // a copy, which the stores below cannot change
   const Rows outputs = patch.outputs.from(first_row, column);
   const float* row_scales = patch.tile.scales + first_row;
-  const int32_t* zeros = patch.tile.zeros + first_row;
-  const bool adds = patch.adds;
+  const bool adds = patch.adds, has_integers = matrix.has_integers();
   Index left = matrix.outputs - column;
   Vector bias = matrix.bias ? load_vector(matrix.bias + column, left) : Vector{}, scales = {};
-  Words weight_sums = {};
-  if (matrix.has_integers()) {
+  if (has_integers) {
     auto& header = *(const PanelHeader*)matrix.panel(column / PANEL);
     scales = *(const Vector*)(header.scales + column % PANEL);
-    weight_sums = *(const Words*)(header.sums + column % PANEL);
   }
   for (Index row = 0; row < rows; ++row) {
     Vector x = sums[2 * row];
-    if (matrix.has_integers())
-      x = as_floats(Words(x) - weight_sums * uint32_t(zeros[row])) * (scales * row_scales[row]);
+    if (has_integers) x = as_floats(Words(x)) * (scales * row_scales[row]);
     x += bias;
     if (matrix.activation == RELU) x = larger(Vector{}, x);
     if (matrix.activation == GELU) x = gelu(x);
@@ -149,17 +155,26 @@ TARGET void multiply_patch(Patch patch) {
   for (Index column = start; column < end; column += 2 * LANES)
     for (Index row = 0; row < patch.rows; row += MOST_ROWS) {
       Index rows = std::min(MOST_ROWS, patch.rows - row);
-      Pass pass = {patch.tile.lines()[0][row], matrix.lines()};
+      Pass pass = {patch.tile.lines()[0][row], matrix.lines(), patch.tile.starts + row,
+                   *patch.tile.run_starts(matrix) + row};
       for (Index i : {0, 1}) {
         Index own = column + i * LANES, within = own % PANEL * matrix.step_bytes() / PANEL;
         pass.weights[i] = matrix.panel(own / PANEL) + matrix.header_bytes() + within;
       }
       Sums sums;
       switch (matrix.format) {
-        case FP32: sum<Fp32>(pass, rows, patch.prefetch, sums); break;
-        case FP16: sum<Fp16>(pass, rows, patch.prefetch, sums); break;
-        case INT16: SUM_INT16(pass, rows, patch.prefetch, sums); break;
-        case INT8: SUM_INT8(pass, rows, patch.prefetch, sums); break;
+        case FP32:
+          sum<Fp32>(pass, rows, patch.prefetch, sums);
+          break;
+        case FP16:
+          sum<Fp16>(pass, rows, patch.prefetch, sums);
+          break;
+        case INT16:
+          SUM_INT16(pass, rows, patch.prefetch, sums);
+          break;
+        case INT8:
+          SUM_INT8(pass, rows, patch.prefetch, sums);
+          break;
       }
       patch.prefetch.next += patch.prefetch.step * pass.lines * LINE * (2 * LANES / PANEL);
       for (Index i = 0; i < 2 && column + i * LANES < end; ++i)

@@ -1,129 +1,164 @@
-// The passes over the logits: the best continuations, and the normaliser.
-#include "team.h"
+#include "vocabulary.h"
 
-constexpr Index BLOCK = 128;
+#include <cfloat>
+#include <iterator>
+
+EXPORT_SIZE(Rescoring);
 
 // Leaves out NaN.
 static float block_maximum(const float* block) {
-  Floats even = all(-INFINITY), odd = even;
-  for (Index i = 0; i < BLOCK; i += 16) {
-    even = larger(load(block + i), even);
-    odd = larger(load(block + i + 8), odd);
-  }
-  return largest_of(larger(even, odd));
+  Floats peaks[4] = {all(-INFINITY), all(-INFINITY), all(-INFINITY), all(-INFINITY)};
+  for (Index i = 0; i < BLOCK; i += 8) peaks[i / 8 % 4] = larger(load(block + i), peaks[i / 8 % 4]);
+  return largest_of(larger(larger(peaks[0], peaks[1]), larger(peaks[2], peaks[3])));
 }
 
-struct Candidate {
-  float sum;
-  Index entry;
-  // Better, so that a heap has its worst on top. Of two equal sums, the earlier wins.
-  bool operator<(const Candidate& other) const {
-    return sum > other.sum || (sum == other.sum && entry < other.entry);
-  }
-};
+// Polynomials for 2^x within half a unit of zero. The first is Cephes's. The second is within 1e-4,
+// which is far less than int8 changes a logit.
+constexpr float EXACT[] = {1.535336188e-4f,
+                           1.339887440e-3f,
+                           9.618437358e-3f,
+                           5.550332471e-2f,
+                           2.402264791e-1f,
+                           6.931472029e-1f,
+                           1.f};
+constexpr float ROUGH[] = {5.500893e-2f, 2.4221097e-1f, 6.9328293e-1f, 1.f};
 
-// One sentence's best, in order. NaN is never above the threshold, and so never enters.
-static void select(const float* logits, const float* offsets, const float* bounds, Index rows,
-                   Index blocks, Candidate* best, Index count) {
-  std::fill_n(best, count, Candidate{-INFINITY, 0});
-  for (Index row = 0; row < rows; ++row) {
-    float offset = offsets[row];
-    if (!(offset > -INFINITY)) continue;
-    for (Index block = row * blocks; block < (row + 1) * blocks; ++block) {
-      float bound = bounds ? bounds[block] : block_maximum(logits + block * BLOCK);
-      if (bound + offset <= best->sum) continue;
-      for (Index entry = block * BLOCK; entry < (block + 1) * BLOCK; ++entry) {
-        float sum = logits[entry] + offset;
-        if (!(sum > best->sum)) continue;
-        std::pop_heap(best, best + count);
-        best[count - 1] = {sum, entry};
-        std::push_heap(best, best + count);
+template <const auto& TERMS>
+static void summarise(const Logits& logits, Index row, Index index) {
+  const float* block = logits.block(row, index);
+  float peak = block_maximum(block), shift = std::max(peak, -FLT_MAX);
+  // Adding this rounds to a whole number, and leaves the exponent of its power in the lowest bits.
+  const Floats rounder = all(0x1.8p23f + 127), log2_e = all(1.44269504f);
+  Floats masses[2] = {};
+#pragma GCC unroll 4
+  for (Index i = 0; i < BLOCK; i += 8) {
+    Floats x = larger(all(-88), load(block + i) - shift);  // whose power has an exponent of zero
+    Floats rounded = fmadd(x, log2_e, rounder), rest = fmadd(x, log2_e, rounder - rounded);
+    Floats series = all(TERMS[0]), power = Floats(_mm256_slli_epi32(Integers(rounded), 23));
+    for (size_t term = 1; term < std::size(TERMS); ++term)
+      series = fmadd(series, rest, all(TERMS[term]));
+    masses[i / 8 % 2] = fmadd(series, power, masses[i / 8 % 2]);
+  }
+  logits.maxima[row * logits.blocks + index] = peak;
+  logits.masses[row * logits.blocks + index] = sum_of(masses[0] + masses[1]);
+}
+
+float Logits::normaliser(Index row) const {
+  const float *own_maxima = maxima + row * blocks, *own_masses = masses + row * blocks;
+  float peak = *std::max_element(own_maxima, own_maxima + blocks);
+  double mass = 0;
+  for (Index i = 0; i < blocks; i += 8) {
+    Floats below = smaller(all(0), load(own_maxima + i, blocks - i) - peak);
+    mass += sum_of(exponential(below) * load(own_masses + i, blocks - i));
+  }
+  return peak + std::log(mass);
+}
+
+void project(const Team& team, const Matrix& matrix, Rows inputs, const Logits& logits, Index rows,
+             char* tiles) {
+  auto then = [&](Index row, Index block) {
+    matrix.format == INT8 ? summarise<ROUGH>(logits, row, block)
+                          : summarise<EXACT>(logits, row, block);
+  };
+  Outputs outputs = {{logits.data, logits.row_stride},
+                     false,
+                     BLOCK,
+                     logits.block_stride,
+                     Callback<Index, Index>::to(then)};
+  multiply(team, matrix, inputs, outputs, rows, tiles);
+}
+
+void Best::offer_row(const Logits& logits, Index row, float offset, Index first_entry) {
+  if (!(offset > -INFINITY)) return;
+  for (Index index = 0; index < logits.blocks; ++index) {
+    if (logits.maxima && logits.maxima[row * logits.blocks + index] + offset <= threshold())
+      continue;
+    const float* block = logits.block(row, index);
+    for (Index i = 0; i < BLOCK; i += 8) {
+      Floats sums = load(block + i) + offset;
+      int above = _mm256_movemask_ps(_mm256_cmp_ps(sums, all(threshold()), _CMP_GT_OQ));
+      for (; above; above &= above - 1) {
+        int lane = __builtin_ctz(above);
+        offer(sums[lane], first_entry + index * BLOCK + i + lane);
       }
     }
   }
-  std::sort_heap(best, best + count);
 }
 
-EXPORT Status top_k(const float* logits, const float* offsets, const float* bounds, float* sums,
-                    Index* entries, Index sentences, Index rows, Index blocks, Index count,
-                    Index threads) {
-  Index size = rows * blocks * BLOCK, work = 4 * (sentences - 1) * size;
+static float dot(const float* a, const float* b, Index count) {
+  Floats sums[4] = {};
+  in_steps<32>(count, [&](Index first, Index left) {
+    for (int part = 0; part < 4; ++part) {
+      Index at = 8 * part;
+      sums[part] =
+          fmadd(load(a + first + at, left - at), load(b + first + at, left - at), sums[part]);
+    }
+  });
+  return sum_of(sums[0] + sums[1] + sums[2] + sums[3]);
+}
+
+void Rescoring::apply(const Logits& logits, Index row, const float* input, const Index* pinned,
+                      char* scratch) const {
+  Best best(scratch, best_count);
+  best.offer_row(logits, row, 0, 0);
+  Candidate *first = best.candidates, *end = first + best_count;
+  for (Index i = 0; i < pinned_count; ++i) *end++ = {0, pinned[i]};
+  std::sort(first, end, [](Candidate a, Candidate b) { return a.entry < b.entry; });
+  float shift = dot(centre, input, width);
+  for (Candidate* each = first; each < end; ++each) {
+    Index token = each->entry, block = token / BLOCK;
+    if (token < words)
+      logits.at(row, token) = dot(weight + token * width, input, width) - shift + bias[token];
+    if (each + 1 == end || each[1].entry / BLOCK != block) summarise<EXACT>(logits, row, block);
+  }
+}
+
+// `bounds` may be null.
+EXPORT Status top_k(float* data, const float* offsets, float* bounds, float* sums, Index* entries,
+                    Index sentences, Index rows, Index blocks, Index count, Index threads) {
+  Index size = blocks * BLOCK, work = 4 * (sentences - 1) * rows * size;
+  Logits logits = {data, blocks, size, BLOCK, bounds};
   return run({threads, work, count * Index(sizeof(Candidate))}, [&](const Team& team) {
     team.for_each(sentences, work, [&](Index i, Member self) {
-      auto* best = (Candidate*)self.scratch;
-      const float* own_bounds = bounds ? bounds + i * rows * blocks : nullptr;
-      select(logits + i * size, offsets + i * rows, own_bounds, rows, blocks, best, count);
+      Best best(self.scratch, count);
+      for (Index row = 0; row < rows; ++row)
+        best.offer_row(logits, i * rows + row, offsets[i * rows + row], row * size);
+      const Candidate* ranked = best.sorted();
       for (Index rank = 0; rank < count; ++rank) {
-        sums[i * count + rank] = best[rank].sum;
-        entries[i * count + rank] = best[rank].entry;
+        sums[i * count + rank] = ranked[rank].sum;
+        entries[i * count + rank] = ranked[rank].entry;
       }
     });
   });
 }
 
-static float dot(const float* a, const float* b, Index count) {
-  Floats sums[4] = {};
-  for (Index i = 0; i < count; i += 32)
-    for (int part = 0; part < 4; ++part) {
-      Index at = i + 8 * part;
-      sums[part] = fmadd(load(a + at, count - at), load(b + at, count - at), sums[part]);
-    }
-  return sum_of(sums[0] + sums[1] + sums[2] + sums[3]);
-}
-
-// What it takes to compute some of a row's logits again, in fp32.
-struct Rescoring {
-  Index words, width, best_count, pinned_count;
-  const float *weight, *bias, *centre;  // the logits are `(weight - centre) @ input + bias`
-  const float* inputs;                  // [rows, width]
-  const Index* pinned;                  // [rows, pinned_count] tokens to redo, whatever their rank
-
-  bool is_in_range(Index rows) const {
-    return std::all_of(pinned, pinned + rows * pinned_count,
-                       [&](Index token) { return 0 <= token && token < words; });
-  }
-
-  void apply(Index row, float* logits, float* maxima, Index blocks, Candidate* best) const {
-    const float *input = inputs + row * width, no_offset = 0;
-    select(logits, &no_offset, maxima, 1, blocks, best, best_count);
-    float shift = dot(centre, input, width);
-    auto redo = [&](Index token) {
-      if (token >= words) return;
-      logits[token] = dot(weight + token * width, input, width) - shift + bias[token];
-      maxima[token / BLOCK] = block_maximum(logits + token / BLOCK * BLOCK);
-    };
-    for (Index i = 0; i < best_count; ++i) redo(best[i].entry);
-    for (Index i = 0; i < pinned_count; ++i) redo(pinned[row * pinned_count + i]);
-  }
-};
-
-EXPORT_SIZE(Rescoring);
-
-static float log_sum_exp(const float* logits, const float* maxima, Index blocks) {
-  float peak = -INFINITY;
-  for (Index block = 0; block < blocks; ++block) peak = std::max(peak, maxima[block]);
-  double mass = 0;
-  for (const float* end = logits + blocks * BLOCK; logits < end; logits += BLOCK) {
-    Floats part = all(0);
-    for (Index i = 0; i < BLOCK; i += 8) part += exponential(load(logits + i) - peak);
-    mass += sum_of(part);
-  }
-  return peak + std::log(mass);
-}
-
-// `rescoring` is null if the logits are right as they are.
-EXPORT Status normalise(float* logits, const Rescoring* rescoring, float* normalisers,
-                        float* maxima, Index rows, Index blocks, Index threads) {
-  if (rescoring && !rescoring->is_in_range(rows)) return BAD_INDEX;
+EXPORT Status normalise(float* data, float* normalisers, float* maxima, Index rows, Index blocks,
+                        Index threads) {
   Index work = 16 * rows * blocks * BLOCK;
-  Index scratch_bytes = rescoring ? rescoring->best_count * sizeof(Candidate) : 0;
-  return run({threads, work, scratch_bytes}, [&](const Team& team) {
+  return run({threads, work, 0, floats_bytes(rows * blocks)}, [&](Team team) {
+    Logits logits = {data, blocks, blocks * BLOCK, BLOCK, maxima, team.take(rows * blocks)};
+    team.for_each(rows, work, [&](Index row, Member) {
+      for (Index block = 0; block < blocks; ++block) summarise<EXACT>(logits, row, block);
+      normalisers[row] = logits.normaliser(row);
+    });
+  });
+}
+
+// `pinned` is [rows, pinned_count].
+EXPORT Status screen(const Matrix* matrix, const Rescoring* rescoring, float* inputs,
+                     const Index* pinned, float* data, float* normalisers, float* maxima,
+                     Index rows, Index threads) {
+  if (!are_below(pinned, rows * rescoring->pinned_count, rescoring->words)) return BAD_INDEX;
+  Index blocks = matrix->outputs / BLOCK, work = product_work(*matrix, rows);
+  Index bytes = floats_bytes(rows * blocks) + tiles_bytes(*matrix, rows);
+  return run({threads, work, rescoring->scratch_bytes(), bytes}, [&](Team team) {
+    Logits logits = {data, blocks, blocks * BLOCK, BLOCK, maxima, team.take(rows * blocks)};
+    Rows hidden = {inputs, matrix->inputs};
+    project(team, *matrix, hidden, logits, rows, team.shared);
     team.for_each(rows, work, [&](Index row, Member self) {
-      float *own = logits + row * blocks * BLOCK, *own_maxima = maxima + row * blocks;
-      for (Index block = 0; block < blocks; ++block)
-        own_maxima[block] = block_maximum(own + block * BLOCK);
-      if (rescoring) rescoring->apply(row, own, own_maxima, blocks, (Candidate*)self.scratch);
-      normalisers[row] = log_sum_exp(own, own_maxima, blocks);
+      const Index* own = pinned + row * rescoring->pinned_count;
+      rescoring->apply(logits, row, hidden[row], own, self.scratch);
+      normalisers[row] = logits.normaliser(row);
     });
   });
 }

@@ -13,6 +13,7 @@ from fairseq_plugin.kernels.native.library import (
     call,
     fields,
     floats,
+    indices,
 )
 from fairseq_plugin.kernels.native.matrix import Matrix
 from fairseq_plugin.kernels.native.threads import thread_count
@@ -23,7 +24,7 @@ BLOCK = 128
 class RescoringLayout(Layout):
     _fields_ = (
         *fields(Index, "words width best_count pinned_count"),
-        *fields(Pointer, "weight bias centre inputs pinned"),
+        *fields(Pointer, "weight bias centre"),
     )
 
 
@@ -35,8 +36,19 @@ class ScreenedLayer:
     """
 
     def __init__(self, weight: Tensor, bias: Tensor):
+        if len(bias) % BLOCK:
+            raise ValueError(f"expected a bias in whole blocks, not of {len(bias)}")
         self.weight, self.centre = weight.contiguous(), weight.mean(0)
         self.matrix = Matrix(self.weight, bias, None, "int8", self.centre)
+
+    def rescoring(self, best_count: int, pinned_count: int) -> RescoringLayout:
+        if best_count < 1:
+            raise ValueError(f"expected a positive count, not {best_count}")
+        words, width = self.weight.shape
+        return RescoringLayout(
+            *(words, width, min(best_count, words), pinned_count),
+            *(self.weight.data_ptr(), self.matrix.layout.bias, address(self.centre, width)),
+        )
 
     def __call__(
         self, inputs: Tensor, out: Tensor, best_count: int, pinned: Tensor
@@ -45,15 +57,18 @@ class ScreenedLayer:
 
         The `[rows, n]` pinned tokens are computed again too, however unlikely they are.
         """
-        if best_count < 1:
-            raise ValueError(f"expected a positive count, not {best_count}")
-        inputs, words, width = inputs.contiguous(), len(self.weight), self.matrix.inputs
-        rescoring = RescoringLayout(words, width, min(best_count, words), pinned.size(-1))
-        rescoring.weight = address(self.weight, words, width)
-        rescoring.bias, rescoring.centre = self.matrix.layout.bias, address(self.centre, width)
-        rescoring.inputs = address(inputs, len(inputs), width)
-        rescoring.pinned = address(pinned, len(inputs), pinned.size(-1), dtype=torch.long)
-        return _normalise(self.matrix(inputs, out), ctypes.addressof(rescoring))
+        inputs, rows, matrix = inputs.contiguous(), len(inputs), self.matrix
+        normalisers, maxima = floats(rows), floats(rows, matrix.outputs // BLOCK)
+        call(
+            "screen",
+            matrix.pointer,
+            ctypes.byref(self.rescoring(best_count, pinned.size(-1))),
+            address(inputs, rows, matrix.inputs),
+            indices(pinned, rows, pinned.size(-1)),
+            address(out, rows, matrix.outputs),
+            *(normalisers.data_ptr(), maxima.data_ptr(), rows, thread_count()),
+        )
+        return normalisers, maxima
 
 
 def normalise_and_maxima(logits: Tensor) -> tuple[Tensor, Tensor]:
@@ -61,15 +76,11 @@ def normalise_and_maxima(logits: Tensor) -> tuple[Tensor, Tensor]:
 
     The first is NaN wherever a softmax would be. The maxima leave NaN out.
     """
-    return _normalise(logits, None)
-
-
-def _normalise(logits: Tensor, rescoring: int | None) -> tuple[Tensor, Tensor]:
-    rows, blocks = logits.size(0), logits.size(1) // BLOCK
+    rows, blocks = logits.size(0), max(logits.size(1) // BLOCK, 1)
     source = address(logits, rows, blocks * BLOCK)
     normalisers, maxima = floats(rows), floats(rows, blocks)
     results = normalisers.data_ptr(), maxima.data_ptr()
-    call("normalise", source, rescoring, *results, rows, blocks, thread_count())
+    call("normalise", source, *results, rows, blocks, thread_count())
     return normalisers, maxima
 
 
