@@ -91,6 +91,7 @@ def settings_of(generator: Any) -> SearchSettings:
         phrases_are_ordered=str(options.constraints) == "ordered",
         avoid_list=generator.constraints.avoid_list,
         continuing_tokens=generator.constraints.continuing_tokens,
+        unprinted_tokens=tuple(sorted(generator.constraints.unprinted)),
         factor_starts=tuple(each.bos() for each in generator.hypotheses.factor_dictionaries),
         processors=generator.processors,
     )

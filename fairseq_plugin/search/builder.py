@@ -48,7 +48,8 @@ def build_search(
     if capacity.required_width:
         ends, slack = (settings.eos, *settings.other_ends), int(not settings.forces_end)
         ordered, sampled = settings.phrases_are_ordered, bool(settings.sampling)
-        chosen.append(phrases := RequirePhrases(capacity, continues, ends, ordered, slack, sampled))
+        symbols = continues, ends, settings.unprinted_tokens
+        chosen.append(phrases := RequirePhrases(capacity, *symbols, ordered, slack, sampled))
         selector = (PhraseInsteadOfEnd if sampled else DynamicAllocation)(phrases, plain)
     finalizer, factor_starts = _finalizer(settings, capacity, kernels), settings.factor_starts
     parts = scorer, chosen, selector, finalizer

@@ -43,12 +43,14 @@ class RequirePhrases(LogitsProcessor):
         capacity: Capacity,
         continues: Tensor,  # [V] whether the next token is part of the same word
         ends: Sequence[int],  # EOS, and any other token that closes the text
+        unprinted: Sequence[int],
         ordered: bool,
         slack: int,  # 1 if the last step is not kept for EOS
         sampled: bool,
     ):
         self.continues = continues
         self.ends = ends
+        self.unprinted = torch.tensor(unprinted, dtype=torch.long, device=capacity.device)
         self.ordered = ordered
         self.slack = slack
         self.sampled = sampled
@@ -91,7 +93,8 @@ class RequirePhrases(LogitsProcessor):
         spare_steps = self.spare_steps[beam.slots] + tokens_met - beam.steps.unsqueeze(1)
         is_late = spare_steps <= 0
         # A phrase starts a word, unless a prefix or another phrase leaves it no way to.
-        may_start = (is_late | ~self.continues[beam.tokens]).unsqueeze(2)
+        is_in_word = self.continues[beam.tokens]
+        may_start = (is_late | ~is_in_word).unsqueeze(2)
         wanted = reached.gather(2, columns.previous.expand_as(met)) & ~met
         wanted &= may_start | (columns.depths > 1)
         self.states.store(beam, torch.cat([met, wanted], 2))
@@ -101,6 +104,10 @@ class RequirePhrases(LogitsProcessor):
         must_wait = is_unmet & ~wanted.any(2) if self.sampled else is_unmet
         for end in self.ends:
             scores.logits[:, :, end].masked_fill_(must_wait, -torch.inf)
+        # A token such as <s> would seem to end the word, which a phrase would then join.
+        hidden = scores.logits.index_select(2, self.unprinted)
+        hidden.masked_fill_((is_unmet & is_in_word).unsqueeze(2), -torch.inf)
+        scores.logits.index_copy_(2, self.unprinted, hidden)
         if self.sampled or extent.steps_left <= self.width:
             depths, tokens = self.deepest(columns, beam)
             rows = is_unmet & (is_late | (depths > 1) if self.sampled else is_late)

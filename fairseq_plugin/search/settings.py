@@ -49,6 +49,7 @@ class SearchSettings:
     phrases_are_ordered: bool = False
     avoid_list: PhraseIndex | None = None
     continuing_tokens: tuple[int, ...] = ()  # whose word goes on in the next token
+    unprinted_tokens: tuple[int, ...] = ()  # such as <s>, which the text leaves out
     factor_starts: tuple[int, ...] = ()
     processors: tuple[Processor, ...] = ()  # the registered ones that are in use
 

@@ -269,6 +269,19 @@ def test_a_sample_gets_its_phrases_where_it_would_have_ended(zoo):
     ]
 
 
+def test_an_unprinted_token_never_joins_a_phrase_to_the_word_before(zoo):
+    task, models = zoo.load("postnorm")
+    known = zoo.dictionary
+    favoured = torch.eye(24)[[known.bos(), known.index("p0@@")]].sum(0)
+    models[0].decoder.output_projection.bias = torch.nn.Parameter(favoured * 50)
+    torch.nn.init.zeros_(models[0].decoder.output_projection.weight)
+    sample = {**zoo.sample(slice(1)), "records": [{"constraints": ["w3"]}]}
+    for flags in ({"sampling": True}, {}):
+        (found,) = texts(seeded(task, models, sample, beam=8, **flags))
+        for tokens in found:
+            assert "w3" in known.string(torch.tensor(tokens), "subword_nmt").split()
+
+
 def test_scripts_may_still_change_a_samplers_search(zoo):
     task, models = zoo.load("postnorm")
     generator = build(task, models, sampling=True, beam=3)

@@ -24,6 +24,7 @@ HARMLESS = {
     *("min_length", "exact_length", "no_repeat_ngram_size", "bans_unk", "suppressed_tokens"),
     *("diverse_groups", "diversity_rate", "phrases_are_ordered", "sums_probabilities"),
     *("wants_attention", "wants_graph", "wants_lattice"),
+    "unprinted_tokens",
     *("slots", "positions", "source_width", "prefix_width", "has_prompts", "device"),
 }
 
