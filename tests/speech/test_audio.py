@@ -132,7 +132,7 @@ def test_joined_mp3s_are_read_whole(read, between):
     np.testing.assert_array_equal(read(first + between + second), expected)
 
 
-@pytest.mark.parametrize("kind", ["WAV", "FLAC", "MP3", "OGG"])
+@pytest.mark.parametrize("kind", ["WAV", "FLAC", "MP3", "OGG", "AIFF", "AU", "NIST", "W64", "RF64"])
 def test_a_file_that_is_cut_short_is_damaged(read, kind):
     data = encoded(kind, NOISE)
     for size in (3, 30, len(data) * 2 // 3):

@@ -17,9 +17,10 @@ from fairseq_plugin.speech.audio import headers as audio_headers
 
 BLOCK = 2**18  # numbers
 UNKNOWN_LENGTH = 2**62  # and above: libsndfile's number of frames, if the header has none
-STREAMED_SIZE = 0x7FFF0000  # and above: what a program that cannot seek puts in a WAV's header
-# libsndfile reads what there is of a WAV that was cut short, and says so only in its log.
-SHORT_DATA = re.compile(r"^data : (\d+) \(should be (\d+)\)", re.MULTILINE)
+STREAMED_SIZE = 0x7F000000  # and above: what a program that cannot seek puts in a header
+# libsndfile reads what there is of a file that was cut short, and says so only in its log.
+SHORT_DATA = re.compile(r"(?:data|SSND|BODY|Data Size|riff|Riff size) +: (\d+) \(should be (\d+)\)")
+SPHERE_LENGTH = re.compile(rb"NIST_1A\n.*?\nsample_count -i (\d+)", re.DOTALL)  # it ignores this
 CUT_SHORT = "is damaged: it ends before its header says"
 MP3_SLACK = 4608  # samples by which encoders' counts may be off: four frames
 GRANULE = 576  # samples, of which an MP3's frame holds one or two
@@ -67,7 +68,7 @@ class AudioFile:
                         raise
                     decoder = None
                 is_mp3 = decoder is None or decoder.format == "MP3"
-                yield Mp3(self, stack) if is_mp3 else Sound(decoder, self.is_stream)
+                yield Mp3(self, stack) if is_mp3 else Sound(self, decoder)
         except soundfile.LibsndfileError as error:
             cause = f"is damaged, or is of a kind that libsndfile cannot read: {error.error_string}"
             raise ValueError(cause) from None
@@ -86,14 +87,17 @@ class AudioFile:
 class Sound:
     """An open decoder. Its `length` is in samples, or None if only reading it all would tell."""
 
-    def __init__(self, decoder: Any, is_stream: bool):
+    def __init__(self, audio: AudioFile, decoder: Any):
         self.decoder = decoder
         self.rate: int = decoder.samplerate
         self.channels: int = decoder.channels
-        self.promised = 0 if is_stream or decoder.frames >= UNKNOWN_LENGTH else decoder.frames
+        self.promised = 0 if audio.is_stream or decoder.frames >= UNKNOWN_LENGTH else decoder.frames
         self.length: int | None = decoder.frames if decoder.frames < UNKNOWN_LENGTH else None
         short = SHORT_DATA.search(decoder.extra_info)
         if short and int(short[2]) < int(short[1]) < STREAMED_SIZE:
+            raise ValueError(CUT_SHORT)
+        stated = SPHERE_LENGTH.match(audio.read(0, 1024))
+        if stated and not audio.is_stream and decoder.frames < int(stated[1]):
             raise ValueError(CUT_SHORT)
 
     def blocks(self, start: int = 0, end: int = UNKNOWN_LENGTH) -> Iterator[np.ndarray]:
