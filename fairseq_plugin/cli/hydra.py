@@ -83,10 +83,10 @@ def _run(cfg: Any, configs: NamedPaths) -> sweep.Report:
     os.chdir(get_original_cwd())  # Hydra 1.0 moves each run of a sweep to a folder of its own
     job = HydraConfig.get().job
     in_sweep = not OmegaConf.is_missing(job, "num")
-    if in_sweep:
-        notice.cache_clear()  # each run says what it decodes with, and what it warns of
-        sweep.number_outputs(cfg, int(job.num))
     try:
+        if in_sweep:
+            notice.cache_clear()  # each run says what it decodes with, and what it warns of
+            sweep.number_outputs(cfg, int(job.num))
         return run_job(cfg, configs)
     except UsageError as error:
         if not in_sweep or "TORCHELASTIC_RUN_ID" in os.environ:  # ranks must stay in step

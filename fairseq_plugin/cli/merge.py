@@ -34,6 +34,8 @@ def _in_order(paths: list[str]) -> list[str]:
     first, found = labels[0], dict[int, str]()
     for path, label in zip(paths, labels, strict=True):
         number = label.shard.number
+        if "--wspecifier" in label.settings.values:
+            raise UsageError(f"{path} is a Kaldi table: join those with cat, in the shards' order")
         if changed := _job(label).differences(_job(first)):
             raise UsageError(f"{paths[0]} and {path} are of different jobs: see {changed}")
         if number in found:

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import json
 import logging
+import os
 import signal
 import sys
 import threading
@@ -54,8 +55,8 @@ class Job:
             self.kind.check_flags(cfg, options)
             checks.check_job(cfg, options, self.ranks, self.kind.is_ordered)
             self.shard = shard_of(cfg)
-            if is_first and (journalled := self._journalled()):
-                resume.check_side_files(journalled, self.shard)
+            if is_first and (output := self._output()):
+                resume.check_side_files(output, self.shard)
             self.source = self.kind(cfg, self.shard)
             refuse_to_overwrite(self._written(), self._read())
             self.metrics = self.source.build_metrics()
@@ -93,6 +94,7 @@ class Job:
             raise UsageError(f"the ranks have different jobs: see {changed}")
         size = source.size and len(self.shard.positions(source.layout, source.size))
         writers, journal, progress = list(self.writers), None, Progress(begin)
+        is_finished = False
         with _unwinding_when_killed(), contextlib.ExitStack() as saving:
             if ranks.rank == 0 and journalled:
                 work = self._work(journalled, job, size)
@@ -108,14 +110,23 @@ class Job:
                     stack.callback(progress.close)
                 seed = (self.cfg.common.seed or 0) if source.is_ordered else None
                 self.totals = run(source, source.decoder, writers, ranks, journal, progress, seed)
-            if journal and self.shard.of > 1 and self.options.writes_lines:
-                self._label(work.output, job)
+            if ranks.rank == 0 and (output := self._output()):
+                self._label(output, job, is_finished)
 
-    def _label(self, output: str, job: Settings) -> None:
-        if not shards.has_label(output):  # a finished output keeps its own
-            with open_input(output) as file:
-                sizes = self.source.size or 0, sum(1 for _ in file)
-            label = shards.Label(self.shard, self.source.layout, *sizes, job.essential())
+    def _label(self, output: str, job: Settings, was_finished: bool) -> None:
+        """Say which shard the output holds, so that no other shard replaces it."""
+        if shards.has_label(output) and not was_finished:
+            os.unlink(output + shards.SUFFIX)
+        if self.shard.of > 1 and not shards.has_label(output):
+            lines, essential = 0, job.essential()
+            if self.options.writes_lines:
+                with open_input(output) as file:
+                    lines = sum(1 for _ in file)
+            else:
+                essential = essential.with_values({"--wspecifier": True})
+            label = shards.Label(
+                self.shard, self.source.layout, self.source.size or 0, lines, essential
+            )
             shards.write_label(output, label)
 
     def _finish(self, log: TextIO) -> None:
@@ -132,17 +143,18 @@ class Job:
             with open_output(self.options.report_file) as file:
                 file.write(f"{json.dumps(self.report(), indent=1)}\n".encode())
 
-    def _journalled(self) -> str | None:
-        """Return the file that the journal lies beside, if the job has one.
-
-        Frame scores, which are large, get one only on request.
-        """
-        options = self.options
-        has_output = options.writes_lines or options.wspecifier is not None
+    def _output(self) -> str | None:
+        """Return the file of lines, or else the Kaldi table's, beside which our own files lie."""
+        has_output = self.options.writes_lines or self.options.wspecifier is not None
         paths = [path for _, path in self.writers[0].files()] if has_output else []
-        if paths and not is_stream(paths[0]):
+        return paths[0] if paths and not is_stream(paths[0]) else None
+
+    def _journalled(self) -> str | None:
+        """Return the output, if it has a journal. Large frame scores get one only on request."""
+        options = self.options
+        if output := self._output():
             is_wanted = options.resume or options.generator != "logprobs"
-            return paths[0] if is_wanted or resume.journal_path(paths[0]).exists() else None
+            return output if is_wanted or resume.journal_path(output).exists() else None
         if options.resume and options.output_file not in (None, "-"):
             raise UsageError(f"--resume needs a file, and {options.output_file} is a stream")
         if options.resume:
@@ -172,8 +184,8 @@ class Job:
         files = [file for writer in self.writers for file in writer.files()]
         if journalled := self._journalled():
             files.append(("the journal of --resume", str(resume.journal_path(journalled))))
-            if self.cfg.dataset.num_shards > 1:
-                files.append(("the shard's label", journalled + shards.SUFFIX))
+        if (output := self._output()) and self.cfg.dataset.num_shards > 1:
+            files.append(("the shard's label", output + shards.SUFFIX))
         others = [
             ("--report-file", self.options.report_file),
             ("--results-path", log_path(self.cfg)),

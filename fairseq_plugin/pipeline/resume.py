@@ -43,7 +43,7 @@ def check_side_files(output: str, shard: shards.Shard) -> None:
     if os.path.exists(output) and shards.has_label(output):
         held = shards.read_label(output).shard
         if held.of == shard.of and held != shard:
-            raise UsageError(f"{output} holds shard {held.number}: give each its own --output-file")
+            raise UsageError(f"{output} holds shard {held.number}: give each its own file")
 
 
 @contextlib.contextmanager

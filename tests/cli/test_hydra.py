@@ -11,9 +11,12 @@ import pytest
 import torch
 import yaml
 from job_runs import Jobs, in_order, lines_of
+from omegaconf import OmegaConf
 from speech_zoo import KEYS, read_archive, speech_zoo
 
+from fairseq_plugin import UsageError
 from fairseq_plugin.cli import hydra as hydra_entry
+from fairseq_plugin.cli import sweep
 from fairseq_plugin.options import GenerationOptions
 
 PRESETS = Path(__file__).parents[2] / "configs/decoder"
@@ -101,6 +104,22 @@ def test_the_logprobs_preset_prints_an_archive(tmp_path, tmp_path_factory, monke
     for key in KEYS:
         expected = speech.logits("wav2vec", key).log_softmax(1)
         torch.testing.assert_close(found[key], expected, atol=2e-4, rtol=1e-4)
+
+
+def test_no_run_of_a_sweep_replaces_anothers_output(monkeypatch):
+    monkeypatch.setattr(sweep, "_taken", set())
+
+    def numbered(number, **keys):
+        groups = {"generation": keys, "common_eval": {}, "dataset": {"num_shards": 1}}
+        sweep.number_outputs(cfg := OmegaConf.create(groups), number)
+        return cfg.generation
+
+    assert numbered(3, wspecifier="ark,scp:a.ark,a.scp").wspecifier == "ark,scp:a.3.ark,a.3.scp"
+    assert numbered(3, wspecifier="ark:| cat").wspecifier == "ark:| cat"
+    named = {"output_file": "beam${generation.beam}"}
+    assert [numbered(n, beam=n, **named).output_file for n in (1, 2)] == ["beam1", "beam2"]
+    with pytest.raises(UsageError, match="an earlier run wrote beam2"):
+        numbered(3, beam=2, lenpen=2, **named)
 
 
 def test_a_sweep_equals_the_flags_and_ends_with_a_table(zoo, jobs):

@@ -222,6 +222,14 @@ def test_resumed_shards_merge_into_the_whole(generate, folder, tmp_path, monkeyp
     assert merged.read_text() == whole.read_text() != ""
 
 
+def test_a_shard_never_replaces_anothers_table(generate, folder, tmp_path):
+    flags = ("--generator", "logprobs", "--wspecifier", f"ark:{tmp_path}/ark", "--num-shards", 2)
+    generate(folder, *flags)
+    with pytest.raises(UsageError, match="holds shard 0"):
+        generate(folder, *flags, "--shard-id", 1)
+    assert list(read_archive(tmp_path / "ark")) == KEYS[: len(KEYS) // 2]
+
+
 def test_transcribe_equals_the_command(speech, records, folder, tmp_path):
     stereo = (np.random.default_rng(0).normal(0, 3000, (9000, 2))).astype(np.int16)
     soundfile.write(path := folder / "stereo.wav", stereo, 22050)
