@@ -17,7 +17,7 @@ def decode(model: str, flags: str, beside_stock: bool, bench: Bench) -> Iterator
     if beside_stock:
         stock = bench.stock(job)
         yield Figure("decoding, over stock", stock.seconds / ours.seconds)
-        yield Figure("lines equal to stock's", same_text(stock, ours), SHARE)
+        yield Figure("lines equal to stock's, which may leave masks", same_text(stock, ours), SHARE)
 
 
 def cmlm(lengths: int, iterations: int, more: str = "", model: str = "cmlm") -> Row:
