@@ -6,7 +6,6 @@ Any flag that is not listed here goes to the benchmark, such as `--data DATA --p
 import argparse
 import contextlib
 import os
-import shlex
 import signal
 import subprocess
 import sys
@@ -16,14 +15,10 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import NamedTuple
 
-from benchmarks import BUILD, demo
+from benchmarks import BUILD
 from benchmarks.command import script
-from benchmarks.inputs.cache import cached
-from benchmarks.inputs.models import untrained
 from benchmarks.suites import gpu
 
-SHARED = Path("../shared")
-BIG = "--arch transformer_vaswani_wmt_en_de_big"
 KEPT_LINES = 80  # of each step's output
 
 
@@ -45,20 +40,10 @@ def steps(flags: list[str], environment: Mapping[str, str] | None) -> Iterator[S
     yield Step("doctor", [str(script("fairseq-plugin")), "doctor"], 0.15, environment)
     tests = ["pytest", "-m", "gpu", "-n", str(min(4, os.cpu_count() or 1)), "-q", "--tb=short"]
     yield Step("tests", [sys.executable, "-m", *tests], 0.45)
-    if "--path" not in flags and "--shared" not in flags and not SHARED.exists():
-        yield Step("inputs", [sys.executable, "-m", __spec__.name, "--make-inputs"], 0.2)
-        with contextlib.suppress(OSError):  # the rows then say what they lack
-            flags = [*shlex.split((BUILD / "gpu-inputs").read_text()), *flags]
+    benchmark = [sys.executable, "-m", "benchmarks", "gpu", "--device", "cuda", *flags]
+    yield Step("inputs", [*benchmark, "--rows", "first-run", "--prepare"], 0.3, environment)
     for row in gpu.ROWS:
-        command = ["benchmarks", "gpu", "--device", "cuda", "--rows", row, *flags]
-        yield Step(f"benchmark: {row}", [sys.executable, "-m", *command], 0.25, environment)
-
-
-def make_inputs() -> None:
-    """Stand in for the reference models with a big transformer, whose random weights never stop."""
-    data = cached("toy-corpus", [], demo.make_corpus) / "bin"
-    flags = ["--data", str(data), "--path", str(untrained(data, BIG)), "--max-len-b", "30"]
-    (BUILD / "gpu-inputs").write_text(shlex.join(flags))
+        yield Step(f"benchmark: {row}", [*benchmark, "--rows", row], 0.25, environment)
 
 
 def run(step: Step, seconds: float) -> Outcome:
@@ -111,12 +96,9 @@ def main() -> None:
     add("--minutes", type=float, default=7.5, help="the time limit (default: 7.5)")
     add("--report", type=Path, default=BUILD / "gpu-report.md")
     add("--rehearse", action="store_true", help="use the imitated device")
-    add("--make-inputs", action="store_true", help=argparse.SUPPRESS)
     args, flags = parser.parse_known_args()
     for folder in (BUILD, args.report.parent):
         folder.mkdir(parents=True, exist_ok=True)
-    if args.make_inputs:
-        return make_inputs()
     import torch
 
     import imitated_cuda

@@ -10,8 +10,6 @@ from benchmarks.command import BenchmarkError, Run, Word, run, script, user_dir_
 from benchmarks.inputs import toys
 from benchmarks.quality import bleu, same_text
 
-make_corpus = toys.write_corpus
-
 
 def print_examples(stock: Run, ours: Run) -> None:
     for number in range(3):

@@ -36,7 +36,14 @@ def work_of(run: Run) -> Work:
     return Work(len(steps), beam, source_rows, sum(1 + beam * (n - 1) for n in steps.values()))
 
 
-def seconds(checkpoint: Path, work: Work, batch_size: int, backend: str) -> float:
+def seconds(
+    checkpoint: Path,
+    work: Work,
+    batch_size: int,
+    backend: str,
+    device: str = "cpu",
+    dtype: str = "float32",
+) -> float:
     """Time one batch's products, and scale that to the work. This imports torch."""
     import torch
 
@@ -53,9 +60,10 @@ def seconds(checkpoint: Path, work: Work, batch_size: int, backend: str) -> floa
         (each_step, work.beam * batch_size, work.target_rows),
     ]:
         how: dict[str, Any] = {"backend": backend}
+        place: dict[str, Any] = {"device": device, "dtype": getattr(torch, dtype)}
         products = [
-            (Linear(torch.cat(parts).float(), None, **how), torch.randn(rows, parts[0].size(1)))
-            for parts in matrices
+            (Linear(weight, None, **how), torch.randn(rows, weight.size(1), **place))
+            for weight in (torch.cat(parts).to(**place) for parts in matrices)
         ]
         with torch.inference_mode():
             total += median(_time(products) for _ in range(9)) * all_rows / rows
@@ -65,7 +73,8 @@ def seconds(checkpoint: Path, work: Work, batch_size: int, backend: str) -> floa
 def _time(products: list[tuple[Any, Any]]) -> float:
     start = time.perf_counter()
     for linear, inputs in products:
-        linear(inputs)
+        outputs = linear(inputs)
+    outputs[0, 0].item()  # this waits for a GPU
     return time.perf_counter() - start
 
 

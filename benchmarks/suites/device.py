@@ -4,7 +4,6 @@ The model is transformer.pt, and the batch is fairseq's default, unless the flag
 """
 
 import contextlib
-import io
 import json
 import logging
 import os
@@ -17,11 +16,12 @@ from typing import Any
 from unittest import mock
 
 from benchmarks.command import BenchmarkError, Run, Word, call_in_child, user_dir_flags
+from benchmarks.gpu_profile import generate
 from benchmarks.harness import WHOLE, Bench, Job
 from benchmarks.inputs.cache import cached
 from benchmarks.inputs.sample import sample_of
 from benchmarks.quality import same_text
-from benchmarks.report import COUNT, SHARE, Figure
+from benchmarks.report import COUNT, DECIMAL, SHARE, Figure
 
 MEMORY_LIMIT = 80 * 2**30
 
@@ -46,7 +46,13 @@ def work(bench: Bench) -> Iterator[Figure]:
     yield Figure("stock's lines", same, SHARE, key="same_text")
     yield Figure("steps", ours["steps"], COUNT, key="steps")
     yield Figure("of which a graph replayed", ours["replays"], COUNT, key="replays")
-    yield Figure("graphs captured", ours["captures"], COUNT, key="captures")
+    yield Figure("the others", ours["steps"] - ours["replays"], COUNT, high=15, key="eager_steps")
+    yield Figure("graphs captured", ours["captures"], COUNT, high=12, key="captures")
+    for line, count in ours["launches"].most_common(12):
+        print(f"{count} x {line}", file=sys.stderr)
+    launches = ours["launches"].total() / len(job.sources)
+    what = "kernels and transfers outside the graphs, for each sentence"
+    yield Figure(what, launches, DECIMAL, high=6, key="launches_a_sentence")
     yield Figure("waits for the device", ours["waits"], COUNT, key="waits")
 
 
@@ -59,9 +65,9 @@ def operations(bench: Bench) -> Iterator[Figure]:
         print(f"{count} x {line}", file=sys.stderr)
     count = sum(search.values())
     yield Figure(
-        "the search's operations in a step", count, COUNT, high=40, key="search_operations"
+        "the search's operations in a step", count, COUNT, high=10, key="search_operations"
     )
-    yield Figure("the model's", model, COUNT, key="model_operations")
+    yield Figure("the model's", model, COUNT, high=38, key="model_operations")
 
 
 def _job(bench: Bench) -> Job:
@@ -74,17 +80,6 @@ def _words(bench: Bench, job: Job) -> list[Word]:
 
 def _with_plugin(bench: Bench, words: list[Word]) -> list[Word]:
     return [*words, *user_dir_flags(), *bench.args.plugin_flags.split()]
-
-
-def _generate(words: list[Word]) -> str:
-    from fairseq_cli import generate
-
-    with (
-        mock.patch("sys.argv", [*map(str, words)]),
-        contextlib.redirect_stdout(io.StringIO()) as out,
-    ):
-        generate.cli_main()
-    return out.getvalue()
 
 
 @contextlib.contextmanager
@@ -111,13 +106,17 @@ def _count_stock(words: list[Word]) -> dict[str, Any]:
             return step(search, number, log_probs, *rest)
 
         with mock.patch.object(BeamSearch, "step", counted):
-            output = _generate(words)
+            output = generate(words)
     return {"output": output, "sentence_steps": sum(sizes), "peak": gpu.memory.peak}
 
 
 def _count_ours(words: list[Word]) -> dict[str, Any]:
-    """A step counts with all its rows, idle ones too, whenever it is launched or replayed."""
+    """A step counts with all its rows, idle ones too, whenever it is launched or replayed.
+
+    Launches are those of the whole command, with loading, the kernels' trials and the warm-ups.
+    """
     with _imitated() as gpu:
+        gpu.launches = Counter()
         from fairseq_plugin.search.step import Search
         from imitated_cuda.graphs import CUDAGraph
 
@@ -137,10 +136,11 @@ def _count_ours(words: list[Word]) -> dict[str, Any]:
             mock.patch.object(Search, "step", counted_step),
             mock.patch.object(CUDAGraph, "replay", counted_replay),
         ):
-            output = _generate(words)
+            output = generate(words)
     if not gpu.replays:
         raise BenchmarkError("no graph was replayed, so this is not the graph path")
     counts = {"output": output, "sentence_steps": sum(sizes), "steps": len(sizes)}
+    counts["launches"] = gpu.launches
     return gpu.counts() | counts | {"peak": gpu.memory.peak, "waits": gpu.waits.total()}
 
 
@@ -156,7 +156,7 @@ def _count_launches(words: list[Word]) -> tuple[Counter[str], int]:
             replay(graph)
 
         with mock.patch.object(CUDAGraph, "replay", noted_replay):
-            _generate(words)
+            generate(words)
     if not graphs:
         raise BenchmarkError("no graph was replayed, so this is not the graph path")
     launches, search = max(graphs, key=len), Counter[str]()

@@ -4,10 +4,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from benchmarks.command import Run, Skipped
+from benchmarks import floor, gpu_profile
+from benchmarks.command import Run, Skipped, user_dir_flags
 from benchmarks.harness import WHOLE, Bench, Job
 from benchmarks.quality import same_text
-from benchmarks.report import DECIMAL, SHARE, Figure
+from benchmarks.report import COUNT, DECIMAL, SHARE, Figure
+
+DEFAULT_TOKENS = 12000  # in a batch of fairseq's
 
 
 def first_run(bench: Bench) -> Iterator[Figure]:
@@ -28,7 +31,28 @@ def in_fp16(sentences: int, batch_size: int, goal: float, bench: Bench) -> Itera
 
 def default_flags(bench: Bench) -> Iterator[Figure]:
     job = _job(bench, WHOLE, None)
-    yield from _against_stock(bench.stock(job), bench.plugin(job), 3)
+    yield from _against_stock(bench.stock(job), bench.plugin(job), 6)
+
+
+def over_floor(bench: Bench) -> Iterator[Figure]:
+    job = _job(bench, WHOLE, None)
+    work = floor.work_of(bench.plugin(replace(job, flags=("--nbest", 1000, "--fp16"))))
+    batch_size = job.batch_size or DEFAULT_TOKENS * work.sentences // work.source_rows
+    for name, dtype, flags in [("fp32", "float32", []), ("fp16", "float16", ["--fp16"])]:
+        least = bench.call(
+            floor.seconds, job.checkpoints[0], work, batch_size, "best", "cuda", dtype
+        )
+        ratio = bench.plugin(job, *flags).seconds / least
+        yield Figure(f"time in {name}, over that of the products alone", ratio, high=2.5)
+
+
+def profile(bench: Bench) -> Iterator[Figure]:
+    job = _job(bench, WHOLE, None).plus("--fp16")
+    card, host_seconds = bench.call(gpu_profile.profile, [*bench.command(job), *user_dir_flags()])
+    yield Figure("the card's idle share, in fp16", card.idle_share, SHARE)
+    yield Figure("the host's µs for a sentence", 1e6 * host_seconds / len(job.sources), COUNT)
+    for name, share in card.longest:
+        yield Figure(f"share of `{name[:80]}`", share, SHARE)
 
 
 def ensemble(bench: Bench) -> Iterator[Figure]:
@@ -56,7 +80,9 @@ ROWS = {
     "first-run": first_run,
     "batch-32": partial(in_fp16, 768, 32, 10),
     "default": default_flags,
+    "profile": profile,
     "batch-1": partial(in_fp16, 32, 1, 15),
     "batch-128": partial(in_fp16, 2048, 128, 6),
+    "floor": over_floor,
     "ensemble": ensemble,
 }

@@ -62,10 +62,10 @@ def _objection(kernels: Kernels, device: torch.device) -> str | None:
     plain = (inputs.unsqueeze(1) * weight).numpy().cumsum(2)[:, :, -1]
     if not (found.cpu() - exact).norm() <= (torch.from_numpy(plain) - exact).norm():
         return "are less exact on this card"
-    return None if _is_faster(kernels, device) else "are no faster on this card"
+    return _objection_at_full_size(kernels, device)
 
 
-def _is_faster(kernels: Kernels, device: torch.device) -> bool:
+def _objection_at_full_size(kernels: Kernels, device: torch.device) -> str | None:
     chance = torch.Generator(device).manual_seed(0)
     weight = torch.randn(TIMED_WEIGHT, generator=chance, device=device)
     parts, products = split(weight, None), []
@@ -73,14 +73,16 @@ def _is_faster(kernels: Kernels, device: torch.device) -> bool:
         inputs = torch.randn(rows, weight.size(1), generator=chance, device=device)
         products.append(functools.partial(kernels.split_linear, inputs, parts, None))
         products.append(functools.partial(functional.linear, inputs, weight))
+        # More rows get other tiles, and so other code, than the trial has checked so far.
+        if not torch.allclose(products[-2](), products[-1](), rtol=0, atol=0.1):
+            return "fail on this card"
     times = _milliseconds(products)
-    return all(ours < plain for ours, plain in zip(times[::2], times[1::2], strict=True))
+    is_faster = all(ours < plain for ours, plain in zip(times[::2], times[1::2], strict=True))
+    return None if is_faster else "are no faster on this card"
 
 
 def _milliseconds(products: list[Callable[[], Tensor]], repeats: int = 15) -> list[float]:
     """Time each on the device. The long ones come first, so that the host gets ahead of it."""
-    for product in products:
-        product()  # this compiles it
     marks = []
     for product in products:
         marks.append([torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)])

@@ -139,13 +139,13 @@ def test_where_triton_does_not_work_one_line_says_so(zoo, on_gpu, monkeypatch, c
     ]
 
 
-@pytest.mark.parametrize("verdict", ["on tensor cores", "no faster", "less exact"])
-def test_tensor_cores_take_fp32_only_if_faster_and_as_exact(
-    zoo, on_gpu, imitated_gpu, monkeypatch, caplog, verdict
+@pytest.mark.parametrize("verdict", ["on tensor cores", "less exact"])
+def test_tensor_cores_take_fp32_only_if_they_are_as_exact(
+    zoo, on_gpu, monkeypatch, caplog, verdict
 ):
     from fairseq_plugin.kernels import in_triton
 
-    imitated_gpu.has_tensor_cores, product = verdict != "no faster", in_triton.split_linear
+    product = in_triton.split_linear
     if verdict == "less exact":
         monkeypatch.setattr(in_triton, "split_linear", lambda *args: product(*args) * (1 - 1e-5))
     expected, loaded = decode(*zoo.load("postnorm"), zoo.sample(slice(2))), on_gpu("postnorm")

@@ -158,6 +158,33 @@ def test_split_linear_is_as_exact_as_fp32_at_any_scale(kernels, rows, activation
     assert ((found - exact).abs() <= rounding).all()
 
 
+@pytest.mark.parametrize(
+    ("times", "objection"), [([1, 3, 1, 2], None), ([1, 3, 2, 2], "are no faster on this card")]
+)
+def test_tensor_cores_must_be_faster_at_both_sizes(monkeypatch, times, objection):
+    """A clock that each product moves on takes the place of the card's."""
+    clock, costs = [0], iter([0] * 4 + [each for each in times for _ in range(15)])
+
+    def ticking(function):
+        return lambda *args: clock.append(clock[-1] + next(costs)) or function(*args)
+
+    class Event:
+        def __init__(self, enable_timing):
+            self.synchronize = lambda: None
+
+        def record(self):
+            self.time = clock[-1]
+
+        def elapsed_time(self, later):
+            return later.time - self.time
+
+    monkeypatch.setattr(torch.cuda, "Event", Event)
+    monkeypatch.setattr(functional, "linear", ticking(functional.linear))
+    monkeypatch.setattr(in_pytorch, "split_linear", ticking(in_pytorch.split_linear))
+    monkeypatch.setattr(tensor_cores, "TIMED_WEIGHT", (8, 8))
+    assert tensor_cores._objection_at_full_size(in_pytorch, torch.device("cpu")) == objection
+
+
 @pytest.mark.parametrize(("weights", "sums"), [((0.2, 0.5, 0.3), True), ((1, -0.4), False)])
 def test_mix(kernels, dtype, weights, sums):
     words, shape = 33 * BLOCK - 9, (1, 3, 33 * BLOCK)

@@ -55,7 +55,8 @@ def imitate(memory_limit: int = MEMORY_LIMIT, interpret: bool = False) -> Iterat
             # A CUDA build of torch would hand an LSTM's weights to the real cuDNN.
             mock.patch.object(torch.backends.cudnn, "is_acceptable", return_value=False),
             mock.patch.object(threading.Thread, "start", _start_with_the_mode),
-            mock.patch.multiple(tensor_cores, _is_faster=lambda *_: handle.has_tensor_cores),
+            # Nothing is timed here, so this takes the tensor cores to be the faster.
+            mock.patch.object(tensor_cores, "_objection_at_full_size", return_value=None),
             DeviceMode(),
         ):
             stack.enter_context(patch)

@@ -64,7 +64,6 @@ class Machine:
         self.captures = self.replays = 0
         # Set this to a Counter to count, by line, what is launched outside a graph. That is slow.
         self.launches: Counter[str] | None = None
-        self.has_tensor_cores = True  # nothing is timed here, so this answers the trial of speed
         self.thread = _PerThread()
         self.default_queues = [Queue(index, 0) for index in range(DEVICES)]
         self.pooled_queues: dict[tuple[int, int, int], Queue] = {}
