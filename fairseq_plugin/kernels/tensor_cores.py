@@ -6,7 +6,7 @@ than fp32's rounding, so three products remain, or two if the weights were store
 
 import functools
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -81,7 +81,7 @@ def _objection_at_full_size(kernels: Kernels, device: torch.device) -> str | Non
     return None if is_faster else "are no faster on this card"
 
 
-def _milliseconds(products: list[Callable[[], Tensor]], repeats: int = 15) -> list[float]:
+def _milliseconds(products: Sequence[Callable[[], Tensor]], repeats: int = 15) -> list[float]:
     """Time each on the device. The long ones come first, so that the host gets ahead of it."""
     marks = []
     for product in products:

@@ -9,6 +9,7 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 from zoo import assert_same, decode
 
+from fairseq_plugin import kernels
 from fairseq_plugin.engine.fast.model import fast_model
 from fairseq_plugin.search import cache
 from fairseq_plugin.search.step import Search
@@ -180,11 +181,23 @@ def test_a_model_on_the_second_device(zoo, on_gpu, imitated_gpu):
 
 
 @pytest.mark.interpreted
-def test_replay_with_tritons_own_kernels(zoo, on_gpu, imitated_gpu):
-    flags, sample = {"beam": 2, "max_len_b": 4}, zoo.sample(slice(0, 20, 10))
-    expected = decode(*zoo.load("prenorm"), sample, generator="stock", **flags)
-    assert_same(decode(*on_gpu("prenorm"), move_to_cuda(sample), **flags), expected, KEYS)
-    assert imitated_gpu.replays
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in the interpreter
+@pytest.mark.parametrize(
+    ("names", "flags"),
+    [
+        ("prenorm", {"max_len_b": 4}),
+        ("postnorm:postnorm", {"sampling": True, "sampling_topp": 0.8, "no_cuda_graph": True}),
+    ],
+)
+def test_a_whole_search_on_tritons_own_kernels(zoo, on_gpu, imitated_gpu, names, flags):
+    flags, sample = {"beam": 2, "max_len_b": 2, **flags}, zoo.sample(slice(0, 20, 10))
+    found = []
+    for (task, models), own in [(zoo.load(names), sample), (on_gpu(names), move_to_cuda(sample))]:
+        torch.manual_seed(0)
+        found.append(decode(task, models, own, **flags))
+    assert_same(*found, KEYS)
+    assert bool(imitated_gpu.replays) != ("no_cuda_graph" in flags)
+    assert not kernels.for_device(torch.device("cuda", 0), torch.float32).failed
 
 
 @pytest.mark.parametrize(

@@ -72,7 +72,7 @@ def _in_whole_words(size: int) -> int:
 def write_rows(writes: Sequence[tuple[Rows, np.ndarray]]) -> None:
     staging = _Staging(len(writes))
     for rows, given in writes:
-        values = given.astype(HOST_TYPES[rows.table.dtype])
+        values: np.ndarray = given.astype(HOST_TYPES[rows.table.dtype])
         stride = values.nbytes // len(values) if values.ndim else 0
         staging.add(rows, staging.append(values), stride, stride or values.itemsize)
     staging.run("write", writes[0][0].table.device)

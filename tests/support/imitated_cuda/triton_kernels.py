@@ -46,8 +46,11 @@ def stood_in_for() -> list[Any]:
     """Patches that put each function of in_pytorch in the place of its namesake in in_triton."""
     from fairseq_plugin.kernels import in_pytorch, in_triton
 
-    functions = vars(in_pytorch) | {"attend_to_past": _past, "attend_to_source": _source}
-    stand_ins = {
+    functions: dict[str, Any] = vars(in_pytorch) | {
+        "attend_to_past": _past,
+        "attend_to_source": _source,
+    }
+    stand_ins: dict[str, Any] = {
         name: functools.partial(_launch, name, _as_on_a_device(functions[name]))
         for name in in_triton.__all__
         if name not in STAGED
@@ -121,7 +124,7 @@ def _copy_rows(staged: Tensor, packed: Tensor, tables: int, most: int, direction
         others = words[packed_start // 8 :][:count] if direction == "swap" else rows
         last = int(max(rows.max(), others.max()))
         memory = (ctypes.c_uint8 * (last * stride + width)).from_address(address)
-        table = np.ndarray((last + 1, width), np.uint8, memory, strides=(stride, 1))
+        table = np.ndarray((last + 1, width), np.uint8, memoryview(memory), strides=(stride, 1))
         if direction == "swap":
             table[rows], table[others] = table[others], table[rows]
             continue
