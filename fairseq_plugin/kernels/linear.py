@@ -7,7 +7,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from fairseq_plugin.errors import UsageError
-from fairseq_plugin.kernels import Activation, SplitWeight, for_device, native, tensor_cores
+from fairseq_plugin.kernels import (
+    Activation,
+    SplitWeight,
+    for_device,
+    native,
+    on_device,
+    tensor_cores,
+)
 
 # "best" is exact. "int16" rounds about as fp16 does, and is "best" where there is no such kernel.
 Backend = Literal["best", "int16", "int8", "portable"]
@@ -60,7 +67,8 @@ class Linear:
             outputs = self.native(inputs, out)
         elif self.split is not None:
             kernels = for_device(inputs.device, torch.float32)
-            return kernels.split_linear(inputs, self.split, self.activation, out)
+            with on_device(inputs.device):
+                return kernels.split_linear(inputs, self.split, self.activation, out)
         elif self.fuses_relu and self.bias is not None:
             return torch._addmm_activation(self.bias, inputs, self.weight.T)
         elif out is not None and self.bias is not None:

@@ -11,6 +11,7 @@ from zoo import assert_same, decode
 
 from fairseq_plugin import kernels
 from fairseq_plugin.engine.fast.model import fast_model
+from fairseq_plugin.kernels import tensor_cores
 from fairseq_plugin.search import cache
 from fairseq_plugin.search.step import Search
 
@@ -189,7 +190,10 @@ def test_a_model_on_the_second_device(zoo, on_gpu, imitated_gpu):
         ("postnorm:postnorm", {"sampling": True, "sampling_topp": 0.8, "no_cuda_graph": True}),
     ],
 )
-def test_a_whole_search_on_tritons_own_kernels(zoo, on_gpu, imitated_gpu, names, flags):
+def test_a_whole_search_on_tritons_own_kernels(
+    zoo, on_gpu, imitated_gpu, monkeypatch, names, flags
+):
+    monkeypatch.setattr(tensor_cores, "_objection", lambda *_: "take long in the interpreter")
     flags, sample = {"beam": 2, "max_len_b": 2, **flags}, zoo.sample(slice(0, 20, 10))
     found = []
     for (task, models), own in [(zoo.load(names), sample), (on_gpu(names), move_to_cuda(sample))]:

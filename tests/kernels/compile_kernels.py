@@ -34,11 +34,10 @@ absent_gpu.get_current_device.return_value = 0
 triton.runtime.driver.set_active(absent_gpu)
 triton.JITFunction.run = build
 
-beam = Beam.allocate(Capacity(2, 5, 64, 0, 0, torch.device("cpu")))
-# The two cards share the precisions and the options between them, which halves the time.
-for dtype in (torch.float32, torch.float16) if capability == 90 else (torch.bfloat16,):
+for dtype, size in [(torch.float32, 5), (torch.float16, 5), (torch.bfloat16, 1)]:
+    beam = Beam.allocate(Capacity(2, size, 64, 0, 0, torch.device("cpu")))
     has_options = dtype != torch.float16
-    hidden, projected = torch.zeros(10, 1024, dtype=dtype), torch.zeros(10, 3072, dtype=dtype)
+    hidden, projected = (torch.zeros(2 * size, n, dtype=dtype) for n in (1024, 3072))
     memory = kernels.MovableTable(torch.zeros(50, 2048, dtype=dtype))
     in_triton.embed(hidden, beam.tokens, 32, hidden, beam.steps)
     bias = torch.zeros(64, 16) if has_options else None
@@ -48,20 +47,19 @@ for dtype in (torch.float32, torch.float16) if capability == 90 else (torch.bflo
     in_triton.attend_to_source(hidden, memory, source, has_options)
     in_triton.add_norm(hidden, hidden, kernels.Norm(hidden[0], hidden[0], 1e-5))
 
-    logits = torch.zeros(2, 5, 32768 if has_options else 256_000, dtype=dtype)
+    logits = torch.zeros(2, size, 32768 if has_options else 256_000, dtype=dtype)
     _, maxima = in_triton.normalise(logits.flatten(0, 1))
     mixture = kernels.Mixture((0.2, 0.3, 0.5), has_options, 32000)
     in_triton.mix([logits] * 3, [beam.scores] * 3, mixture, logits.float())
     rules = kernels.Rules(1, 3, 2, 0, 1, beam.steps, beam.tokens, beam.steps)
     forced = in_triton.apply_rules(logits, beam.scores, beam, rules, has_options)
-    best = in_triton.top_k(logits, beam.scores, 10, maxima.view(2, 5, -1), forced)
+    best = in_triton.top_k(logits, beam.scores, 2 * size, maxima.view(2, size, -1), forced)
     truncation = kernels.Truncation(10, 0.9, 0.01) if has_options else kernels.Truncation(0, 0, 0)
     in_triton.draw(logits, beam.parents, beam.slots, beam.steps, truncation)
-
-places = beam.indirection[:, 0, :11].contiguous()
-endings = kernels.Endings(beam.steps, places, places.float())
-survivors, done = in_triton.keep_first_finished(best, beam, endings, 2)
-in_triton.advance_beam(beam, survivors, done, survivors, 64)
+    places = beam.indirection[:, 0, : 1 + 2 * size].contiguous()
+    endings = kernels.Endings(beam.steps, places, places.float())
+    survivors, done = in_triton.keep_first_finished(best, beam, endings, 2)
+    in_triton.advance_beam(beam, survivors, done, survivors, 64)
 
 in_triton.put_rows(kernels.MovableTable(beam.scores), beam.slots, beam.scores)
 rows = kernels.Rows(beam.tokens, np.array([0]))
