@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import quick_configs
 import torch
 from fairseq_cli import generate, interactive
 
@@ -19,6 +20,7 @@ STOCK_LOOP = generate._main  # which fairseq's `main` calls, and `enable` replac
 fairseq_plugin.enable()
 from fairseq_plugin.hooks.config import config_of  # noqa: E402
 
+quick_configs.install()
 torch.set_num_threads(1)  # the models are tiny, and tests run side by side
 # A shell's background job ignores Ctrl-C, and the commands that tests start would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
