@@ -202,7 +202,8 @@ def _blocks(layer: Any, backend: Backend) -> list[tuple[Block, Norm | None]]:
     block: Block = SelfAttention(linear(own.q_proj, own.k_proj, own.v_proj), linear(own.out_proj))
     blocks = [(block, _norm(layer.self_attn_layer_norm))]
     if source is not None:
-        key_value = linear(source.k_proj, source.v_proj)
+        # This product is a hundredth of the work, and in int8 would be a third of the error.
+        key_value = _linear("int16" if backend == "int8" else backend, source.k_proj, source.v_proj)
         block = SourceAttention(linear(source.q_proj), key_value, linear(source.out_proj))
         blocks.append((block, _norm(layer.encoder_attn_layer_norm)))
     # fairseq's gelu is torch's, computed in fp32, which torch's own does anyway.
