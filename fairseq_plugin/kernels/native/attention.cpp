@@ -5,7 +5,10 @@ constexpr Index QUERY_BLOCK = 48;  // whose weights stay in the cache, in an enc
 
 // The row has room for a whole number of vectors, and the spare lanes become zero.
 static void softmax(float* row, Index length, float scale) {
-  std::fill(row + length, row + round_up(length, 8), -INFINITY);
+  if (length < 1) return;
+  Index last = (length - 1) / 8 * 8;
+  store(row + last,
+        _mm256_blendv_ps(all(-INFINITY), load(row + last), Floats(first_lanes(length - last))));
   Floats peak = all(-INFINITY), mass = all(0);
   for (Index i = 0; i < length; i += 8) peak = larger(load(row + i), peak);
   peak = all(largest_of(peak));
@@ -27,11 +30,6 @@ struct Eight {
       Index position = std::min(first + i, visible.length - 1);
       rows[i] = visible.memory[visible.rows[position]];
     }
-  }
-
-  void prefetch(Index column, Index width) const {
-    for (const float* row : rows)
-      for (Index i = 0; i < width; i += 16) _mm_prefetch(row + column + i, _MM_HINT_T1);
   }
 
   // `scores[query][:8] = queries[query] . rows * scale`, with each key read once for all queries.
@@ -91,17 +89,26 @@ template <int QUERIES>
   Index length = visible.length, width = heads.width;
   float scale = heads.scale();
   Rows weights = {(float*)scratch, round_up(length, 8)};
-  // Reading the memory is the limit, so it is read once, in order, for all heads and queries.
+  // Reading the memory is the limit, so it is read once, in order, for all heads and queries. Each
+  // eight keys or values are fetched while the eight before them are used.
+  auto prefetch = [&](Index position, Index first_column, Index end_column) {
+    for (Index i = position; visible.is_cold && i < std::min(position + 8, length); ++i)
+      for (Index column = first_column; column < end_column; column += 16)
+        _mm_prefetch(visible.memory[visible.rows[i]] + column, _MM_HINT_T1);
+  };
   auto sweep = [&](Index offset, auto use) {
     for (Index position = 0; position < length; position += 8) {
-      Eight rows(visible, position), next(visible, position + 8);
+      Eight rows(visible, position);
+      bool turns_to_values = !offset && position + 8 >= length;
       for (Index head = own.first; head < own.end; ++head) {
-        next.prefetch(offset + head * width, width);
+        Index column = (turns_to_values ? heads.units() : offset) + head * width;
+        prefetch(turns_to_values ? 0 : position + 8, column, column + width);
         use(rows, head * width, Rows{weights[head] + position, heads.count * weights.stride});
       }
     }
   };
 
+  prefetch(0, own.first * width, own.end * width);
   sweep(0, [&](const Eight& keys, Index column, Rows scores) {
     keys.dots<QUERIES>(column, width, queries.from(0, column), scores, scale);
   });
@@ -113,8 +120,9 @@ template <int QUERIES>
           weights[row][length - 1 - back] += visible.distance_bias[back * heads.count + head];
       softmax(weights[row], length, 1);
       if (report.data) std::copy_n(weights[row], length, report[row]);
-      std::fill_n(mixed[query] + head * width, width, 0.f);
     }
+  for (Index query = 0; query < QUERIES; ++query)
+    std::fill(mixed[query] + own.first * width, mixed[query] + own.end * width, 0.f);
   sweep(heads.units(), [&](const Eight& values, Index column, Rows shares) {
     values.mix<QUERIES>(heads.units() + column, width, shares, mixed.from(0, column));
   });

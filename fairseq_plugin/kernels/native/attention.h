@@ -18,6 +18,7 @@ struct Visible {
   Index length;
   const Index* rows;           // [length]
   const float* distance_bias;  // [length, heads], from the last row backwards; or null
+  bool is_cold = true;         // whether the rows are unlikely to be in the processor's cache
 };
 
 // A few queries, on a memory as it lies. `report` is [queries * heads] rows of weights, or null.

@@ -23,4 +23,4 @@ Shorts byte_products(Words a, Words b) {
 
 #include "tiles.h"
 
-void multiply_with_avx2(Patch patch) { multiply_patch<sum<Int16>, sum<Int8>>(patch); }
+void multiply_with_avx2(const Patch& patch) { multiply_patch<sum<Int16>, sum<Int8>>(patch); }

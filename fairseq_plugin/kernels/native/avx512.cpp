@@ -56,5 +56,7 @@ struct VnniInt8 : Fp32 {
 
 }  // namespace
 
-void multiply_with_avx512(Patch patch) { multiply_patch<sum<Int16>, sum<Int8>>(patch); }
-void multiply_with_vnni(Patch patch) { multiply_patch<sum<VnniInt16>, sum<VnniInt8>>(patch); }
+void multiply_with_avx512(const Patch& patch) { multiply_patch<sum<Int16>, sum<Int8>>(patch); }
+void multiply_with_vnni(const Patch& patch) {
+  multiply_patch<sum<VnniInt16>, sum<VnniInt8>>(patch);
+}

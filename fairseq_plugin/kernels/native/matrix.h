@@ -35,8 +35,10 @@ struct Matrix {
   const float* bias;  // or null
 
   bool has_integers() const { return format == INT16 || format == INT8; }
-  Index inputs_per_step() const { return format == INT8 ? 4 : format == INT16 ? 2 : 1; }
-  Index lines() const { return ceil_div(inputs, LINE * inputs_per_step()); }
+  Index lines() const {
+    Index halvings = format == INT8 ? 2 : format == INT16;  // from inputs to steps
+    return ceil_div((inputs + (1 << halvings) - 1) >> halvings, LINE);
+  }
   Index strips() const { return ceil_div(outputs, STRIP); }
   Index header_bytes() const { return has_integers() ? sizeof(PanelHeader) : 0; }
   Index step_bytes() const { return PANEL * (format == FP16 ? sizeof(Half) : sizeof(float)); }
@@ -87,9 +89,9 @@ struct Patch {
 };
 
 enum Vectors { AVX2, AVX512, VNNI };
-void multiply_with_avx2(Patch);
-void multiply_with_avx512(Patch);
-void multiply_with_vnni(Patch);
+void multiply_with_avx2(const Patch&);
+void multiply_with_avx512(const Patch&);
+void multiply_with_vnni(const Patch&);
 
 // Where a product's outputs go. A task computes one group of them, for some rows.
 struct Outputs {

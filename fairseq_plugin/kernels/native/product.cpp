@@ -7,7 +7,7 @@ constexpr Index BLOCK_BYTES = 512 << 10;  // of tiles, which stay in the second-
 constexpr Index FEWEST_BLOCK_TILES = 8;  // or reading the weights would take longer than using them
 constexpr Index TASK_TILES = 4;
 
-static void (*multiply_patch)(Patch) = multiply_with_avx2;
+static void (*multiply_patch)(const Patch&) = multiply_with_avx2;
 
 EXPORT Status limit_vectors(Index limit) {
   multiply_patch = multiply_with_avx2;

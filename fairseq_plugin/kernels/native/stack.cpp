@@ -51,7 +51,8 @@ static void attend_to_past(const Team& team, Heads heads, const Batch& batch, Ro
           for (Index column : {own.first * heads.width, (heads.count + own.first) * heads.width})
             std::copy_n(projected[row] + heads.units() + column,
                         (own.end - own.first) * heads.width, past[hypothesis.cache_slot] + column);
-          Visible visible = {past, sentence.step + 1, hypothesis.ancestors, distance_bias};
+          Visible visible = {past, sentence.step + 1, hypothesis.ancestors, distance_bias,
+                             row == sentence.first_row};
           attend_in_place(heads, own, visible, projected.from(row), 1, mixed.from(row), {},
                           scratch);
         }

@@ -120,66 +120,88 @@ TARGET void sum(const Pass& pass, Index rows, Prefetch prefetch, Sums sums) {
     sum_rows<Arithmetic, ROWS>(pass, prefetch, sums);
 }
 
-// Turns one of the two columns of sums into the outputs from `column` on.
-TARGET inline void finish(const Patch& patch, Index first_row, Index rows, Index column,
-                          const Vector* sums) {
-  const Matrix matrix = patch.matrix;  // a copy, which the stores below cannot change
-  const Rows outputs = patch.outputs.from(first_row, column);
-  const float* row_scales = patch.tile.scales + first_row;
-  const bool adds = patch.adds, has_integers = matrix.has_integers();
-  Index left = matrix.outputs - column;
-  Vector bias = matrix.bias ? load_vector(matrix.bias + column, left) : Vector{}, scales = {};
-  if (has_integers) {
-    auto& header = *(const PanelHeader*)matrix.panel(column / PANEL);
-    scales = *(const Vector*)(header.scales + column % PANEL);
-  }
-  for (Index row = 0; row < rows; ++row) {
-    Vector x = sums[2 * row];
-    if (has_integers) x = as_floats(Words(x)) * (scales * row_scales[row]);
-    x += bias;
-    if (matrix.activation == RELU) x = larger(Vector{}, x);
-    if (matrix.activation == GELU) x = gelu(x);
-    if (adds) x += load_vector(outputs[row], left);
-    store(outputs[row], x, left);
-  }
-}
+// Turns the sums of one vector of outputs, for some rows, into those outputs.
+struct Finisher {
+  Vector bias, scales, floor;
+  Index left;  // the outputs from this vector's first on
 
-using SumIntegers = void(const Pass&, Index rows, Prefetch, Sums);
+  [[gnu::always_inline]] TARGET Finisher(const Matrix& matrix, const char* panel, Index column)
+      : left(matrix.outputs - column) {
+    bias = matrix.bias && left > 0 ? load_vector(matrix.bias + column, left) : Vector{};
+    auto* header = (const PanelHeader*)panel;
+    scales = matrix.has_integers() ? *(const Vector*)(header->scales + column % PANEL) : Vector{};
+    floor = broadcast(matrix.activation == RELU ? 0 : -INFINITY);
+  }
 
-template <SumIntegers SUM_INT16, SumIntegers SUM_INT8>
-TARGET void multiply_patch(Patch patch) {
-  const Matrix& matrix = patch.matrix;
-  Index start = patch.strip * STRIP, end = std::min(start + STRIP, matrix.outputs);
-  Index passes = ceil_div(patch.rows, MOST_ROWS);
-  patch.prefetch.step = ceil_div(patch.prefetch.step, passes);
-  for (Index column = start; column < end; column += 2 * LANES)
-    for (Index row = 0; row < patch.rows; row += MOST_ROWS) {
-      Index rows = std::min(MOST_ROWS, patch.rows - row);
-      Pass pass = {patch.tile.lines()[0][row], matrix.lines(), patch.tile.starts + row,
-                   *patch.tile.run_starts(matrix) + row};
-      for (Index i : {0, 1}) {
-        Index own = column + i * LANES, within = own % PANEL * matrix.step_bytes() / PANEL;
-        pass.weights[i] = matrix.panel(own / PANEL) + matrix.header_bytes() + within;
+  // `IS_PLAIN` promises a whole vector and no GELU, which leaves the loop with no branches.
+  template <bool HAS_INTEGERS, bool IS_PLAIN>
+  [[gnu::always_inline]] TARGET void apply(const Vector* sums, const float* row_scales, Index rows,
+                                           Rows outputs, bool adds, bool has_gelu) const {
+    Index count = IS_PLAIN ? LANES : left;
+    for (Index row = 0; row < rows; ++row) {
+      Vector x = sums[2 * row];
+      if (HAS_INTEGERS) x = as_floats(Words(x)) * (scales * row_scales[row]);
+      x = larger(floor, x + bias);
+      if (!IS_PLAIN && has_gelu) x = gelu(x);
+      if (adds) x += load_vector(outputs[row], count);
+      store(outputs[row], x, count);
+    }
+  }
+};
+
+using Sum = void(const Pass&, Index rows, Prefetch, Sums);
+
+template <Format FORMAT, Sum SUM>
+TARGET void multiply_strip(const Patch& patch) {
+  constexpr bool HAS_INTEGERS = FORMAT == INT16 || FORMAT == INT8;
+  Matrix matrix = patch.matrix;  // a copy, which the stores below cannot change
+  matrix.format = FORMAT;
+  const Tile& tile = patch.tile;
+  const Rows outputs = patch.outputs;
+  const bool adds = patch.adds, has_gelu = matrix.activation == GELU;
+  const Index rows = patch.rows, start = patch.strip * STRIP;
+  Prefetch prefetch = patch.prefetch;
+  if (rows > MOST_ROWS) prefetch.step = ceil_div(prefetch.step, TILE / MOST_ROWS);
+
+  for (Index column = start; column < std::min(start + STRIP, matrix.outputs); column += 2 * LANES)
+    for (Index row = 0; row < rows; row += MOST_ROWS) {
+      Index count = std::min(MOST_ROWS, rows - row);
+      Pass pass = {tile.lines()[0][row], matrix.lines(), tile.starts + row,
+                   *tile.run_starts(matrix) + row};
+      const char* panels[2];
+      for (Index i = 0; i < 2; ++i) {
+        size_t own = column + i * LANES, within = own % PANEL * matrix.step_bytes() / PANEL;
+        panels[i] = matrix.panel(own / PANEL);
+        pass.weights[i] = panels[i] + matrix.header_bytes() + within;
       }
       Sums sums;
-      switch (matrix.format) {
-        case FP32:
-          sum<Fp32>(pass, rows, patch.prefetch, sums);
-          break;
-        case FP16:
-          sum<Fp16>(pass, rows, patch.prefetch, sums);
-          break;
-        case INT16:
-          SUM_INT16(pass, rows, patch.prefetch, sums);
-          break;
-        case INT8:
-          SUM_INT8(pass, rows, patch.prefetch, sums);
-          break;
+      SUM(pass, count, prefetch, sums);
+      prefetch.next += prefetch.step * pass.lines * LINE * (2 * LANES / PANEL);
+#pragma GCC unroll 2
+      for (Index i = 0; i < 2; ++i) {
+        Finisher finisher(matrix, panels[i], column + i * LANES);
+        Rows own = outputs.from(row, column + i * LANES);
+        const float* scales = tile.scales + row;
+        if (finisher.left >= LANES && !has_gelu)
+          finisher.apply<HAS_INTEGERS, true>(sums[0] + i, scales, count, own, adds, false);
+        else if (finisher.left > 0)
+          finisher.apply<HAS_INTEGERS, false>(sums[0] + i, scales, count, own, adds, has_gelu);
       }
-      patch.prefetch.next += patch.prefetch.step * pass.lines * LINE * (2 * LANES / PANEL);
-      for (Index i = 0; i < 2 && column + i * LANES < end; ++i)
-        finish(patch, row, rows, column + i * LANES, sums[0] + i);
     }
+}
+
+template <Sum SUM_INT16, Sum SUM_INT8>
+TARGET void multiply_patch(const Patch& patch) {
+  switch (patch.matrix.format) {
+    case FP32:
+      return multiply_strip<FP32, sum<Fp32>>(patch);
+    case FP16:
+      return multiply_strip<FP16, sum<Fp16>>(patch);
+    case INT16:
+      return multiply_strip<INT16, SUM_INT16>(patch);
+    case INT8:
+      return multiply_strip<INT8, SUM_INT8>(patch);
+  }
 }
 
 }  // namespace
