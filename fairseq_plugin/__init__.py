@@ -56,7 +56,7 @@ def load(path: object, data: object = None, **options: object) -> "Model":
 
         from fairseq_plugin.api import Model
 
-        return Model(path, data, options)
+        return Model.load(path, data, options)
 
 
 def __getattr__(name: str) -> object:

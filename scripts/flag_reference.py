@@ -20,13 +20,18 @@ fairseq-hydra-generate task.data=DATA common_eval.path=model.pt generation.gener
 In [Python](api.md), the last part of the key is a keyword, as in `generator="greedy"`. The flags
 for training are in [The extended transformer](extended.md), and those that NLLB needs in
 [Published models](models.md). `scripts/flag_reference.py` writes this page."""
+TITLES = {
+    "GenerationOptions": "generators and engines",
+    "GuidedOptions": "guided search",
+    "JobOptions": "files and long jobs",
+    "SpeechOptions": "speech",
+}
 
 
 def page() -> str:
     fairseq_plugin.enable()
     from fairseq.dataclass.configs import GenerationConfig
 
-    from fairseq_plugin.hooks.flags import HELP_TITLES
     from fairseq_plugin.options import GenerationOptions
     from fairseq_plugin.speech.task import KaldiSpeechConfig
 
@@ -34,7 +39,7 @@ def page() -> str:
     stock = {*GenerationConfig.__dataclass_fields__}
     sections = [
         "\n".join(_section(title.capitalize(), kinds[name], "generation", stock))
-        for name, title in HELP_TITLES.items()
+        for name, title in TITLES.items()
     ]
     sections.append("\n".join(_section("The speech task", KaldiSpeechConfig, "task", {"data"})))
     return "\n\n".join([INTRODUCTION, *sections])

@@ -6,15 +6,14 @@ import time
 from typing import Any
 
 from fairseq_plugin.errors import UsageError
-from fairseq_plugin.formats.shards import Shard
 from fairseq_plugin.hooks.commands import as_config
-from fairseq_plugin.hooks.decoder import Decoder
 from fairseq_plugin.loading.models import LoadedModels
 from fairseq_plugin.notices import warn
 from fairseq_plugin.options import GenerationOptions
+from fairseq_plugin.options.scopes import Where
 from fairseq_plugin.pipeline.choice import side_writers
-from fairseq_plugin.pipeline.run import refuse_failures, run
-from fairseq_plugin.pipeline.sources import subwords_of
+from fairseq_plugin.pipeline.inference import Inference
+from fairseq_plugin.pipeline.run import run, summarise
 from fairseq_plugin.pipeline.sources.text import TypedForTask, TypedText
 from fairseq_plugin.pipeline.writers.log_lines import InteractiveWriter
 
@@ -29,17 +28,15 @@ def main(cfg: Any) -> None:
     options = GenerationOptions.read(cfg.generation)
     _check_flags(cfg, options)
     loaded = LoadedModels(cfg, logger)
-    subwords = subwords_of(loaded)
-    decoder = Decoder(loaded, cfg.generation, subwords)
-    kind = TypedForTask if TypedForTask.suits(loaded.task) else TypedText
-    source = kind(decoder, subwords, Shard())
+    inference = Inference(loaded, cfg.generation, loaded.subwords())
+    source = (TypedForTask if TypedForTask.suits(loaded.task) else TypedText)(inference)
     writers = [*side_writers(cfg, options), InteractiveWriter(options, sys.stdout)]
     logger.info("NOTE: hypothesis and token scores are output in base 2")
     logger.info("Type the input sentence and press return:")
-    totals = run(source, decoder, writers)
+    totals = run(source, writers)
     seconds = time.perf_counter() - started
-    logger.info(f"Total time: {seconds:.3f} seconds; translation time: {decoder.seconds:.3f}")
-    refuse_failures(totals, source.unit)
+    logger.info(f"Total time: {seconds:.3f} seconds; translation time: {totals.seconds:.3f}")
+    summarise(totals, source.unit)
 
 
 def _check_flags(cfg: Any, options: GenerationOptions) -> None:
@@ -49,9 +46,10 @@ def _check_flags(cfg: Any, options: GenerationOptions) -> None:
         raise UsageError("--prefix-size and --constraints both read what follows a tab: choose one")
     if options.score_reference:
         raise UsageError("--score-reference needs references, which only fairseq-generate reads")
-    if flags := [flag for flag in options.job_flags() if flag != "--truncate-input"]:
+    if flags := [each for each in options.unused(Where.INTERACTIVE) if each != "--sacrebleu"]:
         raise UsageError(f"{flags[0]} is for fairseq-generate")
     unused = {
+        "--sacrebleu": options.sacrebleu,
         "--num-shards": cfg.dataset.num_shards > 1,
         "--quiet": cfg.common_eval.quiet,
         "--results-path": cfg.common_eval.results_path,

@@ -1,1 +1,1 @@
-"""The engine: models as next-token scores, and the scheduler that runs requests through them."""
+"""The engine: it takes submissions from any thread, and runs their searches on its own."""

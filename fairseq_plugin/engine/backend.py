@@ -44,6 +44,7 @@ class SearchBackend:
         self.beam_size = settings.beam_size
         self.can_refill = is_shared
         fast = [each for each in models if isinstance(each, DecoderWeights)]
+        self.generic_models: Sequence[Any] = [each for each in models if each not in fast]
         self.kernels: kernels.Kernels = in_pytorch
         if fast or device.type == "cpu":
             self.kernels = kernels.for_device(device, fast[0].dtype if fast else torch.float32)

@@ -4,18 +4,31 @@ import contextlib
 import os
 import threading
 from collections.abc import Iterable, Iterator
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from torch import nn
 
-_locks: WeakKeyDictionary[nn.Module, threading.RLock] = WeakKeyDictionary()
+_locks: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()
+
+
+def exclusive(models: Iterable[nn.Module]) -> contextlib.AbstractContextManager[Any]:
+    """Return the models' lock.
+
+    Models that are first seen together share one. It is then entered with no Python code in
+    between, where Ctrl-C could leave it held.
+    """
+    models = list(models)
+    shared = next((_locks[each] for each in models if each in _locks), None) or threading.RLock()
+    locks = {_locks.setdefault(model, shared) for model in models}
+    return shared if locks <= {shared} else _all_of(locks)
 
 
 @contextlib.contextmanager
-def exclusive(models: Iterable[nn.Module]) -> Iterator[None]:
+def _all_of(locks: Iterable[Any]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        for model in sorted(models, key=id):  # in one order for all, so that none can deadlock
-            stack.enter_context(_locks.setdefault(model, threading.RLock()))
+        for lock in sorted(locks, key=id):  # in one order for all, so that none can deadlock
+            stack.enter_context(lock)
         yield
 
 

@@ -59,9 +59,6 @@ class RunningBatch:
         self._page_counts = np.zeros_like(self._steps)
         self._source_rows: dict[int, np.ndarray] = {}
 
-    def can_step_without_waiting(self) -> bool:
-        return len(self._polls) <= self.runner.lag or self._polls[0].done.has_arrived()
-
     def admit(self, requests: Sequence[Request]) -> None:
         """Start these beside the live sentences. There must be room for them."""
         self.collect()

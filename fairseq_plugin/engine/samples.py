@@ -21,15 +21,20 @@ def source(net_input: NetInput) -> Tensor:
     raise UsageError(f"the task's batches have no src_tokens or source, only {list(net_input)}")
 
 
-def numbers(sample: dict[str, Any]) -> list[int]:
-    if torch.is_tensor(sample.get("id")):
-        return sample["id"].tolist()
-    return list(range(len(source(sample["net_input"]))))
+def host_tokens(net_input: NetInput) -> np.ndarray | None:
+    """Return the `[B, S]` source on the host, if it is text."""
+    values = source(net_input)
+    return values.cpu().numpy() if is_text(values) else None
 
 
-def names(sample: dict[str, Any]) -> list[str]:
-    """Return what messages call each row."""
-    return sample.get("names") or [f"sentence {number}" for number in numbers(sample)]
+def rows_of(value: Any, rows: list[int], size: int) -> Any:
+    """Take these rows of everything that has `size` of them. The padding stays as it is."""
+    if isinstance(value, dict):
+        part = {key: rows_of(each, rows, size) for key, each in value.items()}
+        return part | {"nsentences": len(rows)} if "nsentences" in part else part
+    if isinstance(value, list) and len(value) == size:
+        return [value[row] for row in rows]
+    return value[rows] if torch.is_tensor(value) and value.shape[:1] == (size,) else value
 
 
 def is_text(values: Tensor) -> bool:

@@ -1,27 +1,24 @@
-"""Continuous batching: a queue of requests, and a search whose free slots are refilled from it.
-
-The scheduler has no thread of its own. One of the threads that wait for results takes the steps
-for all of them, and hands over when its own are done.
-"""
+"""Continuous batching: a queue of requests, and a search whose free slots are refilled from it."""
 
 import contextlib
 import dataclasses
 import gc
+import itertools
 import math
-import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from typing import Protocol
-from weakref import WeakSet
 
+import numpy as np
 import torch
+from torch import nn
 
+from fairseq_plugin.engine import encoding, locks, samples
 from fairseq_plugin.engine.memory import is_out_of_memory
 from fairseq_plugin.engine.runners import bucket_size
 from fairseq_plugin.engine.running import RunningBatch
 from fairseq_plugin.engine.submission import Limits, Submission
-from fairseq_plugin.kernels.cores import fit_threads
 from fairseq_plugin.notices import warn
 from fairseq_plugin.search.capacity import Capacity
 from fairseq_plugin.search.request import Request
@@ -31,10 +28,9 @@ MOST_ROWS_ON_CPU = 640
 # Admitting costs the host about as much as a step, so it waits until it can add this share to the
 # live sentences. It waits less under a graph, whose idle slots are computed all the same.
 REFILL_SHARE = {"eager": 1 / 2, "graph": 1 / 8}
-# The buffers are built again, with more slots, once this many times their number are wanted.
-OUTGROWN = 1.25
-
-_schedulers: WeakSet["Scheduler"] = WeakSet()
+# On a GPU, a call of the encoder takes this many sentences for the price of one.
+ENCODED_ON_GPU = 256
+MOST_BATCHES = 16  # Each has buffers of its own.
 
 
 class Backend(Protocol):
@@ -43,6 +39,7 @@ class Backend(Protocol):
     device: torch.device
     beam_size: int
     can_refill: bool  # whether sentences at different steps can share one
+    generic_models: Sequence[nn.Module]  # those that run their own `forward`
 
     def build(self, capacity: Capacity) -> RunningBatch: ...
 
@@ -50,251 +47,299 @@ class Backend(Protocol):
         """Put the calling thread on the right device and stream."""
 
     def stepping(self) -> contextlib.AbstractContextManager[object]:
-        """Turn off what a step does not need of torch's bookkeeping."""
+        """Prepare the calling thread to run the search."""
+
+
+@dataclasses.dataclass(eq=False)
+class _Ticket:
+    """How far a submission has come."""
+
+    submission: Submission[Request]
+    caller: object
+    unended: set[Request]  # waiting or live
+    unanswered: int  # those, and the ended ones whose hypotheses are still on the device
+    is_alone: bool  # whether it needs a batch to itself
 
 
 class Scheduler:
-    def __init__(self, backend: Backend, limits: Limits):
+    """Belongs to one thread.
+
+    Requests normally join the shared batch. So that none has to wait for a batch to end, another
+    one is started beside it for those that do not fit, and the batches take steps in turn.
+    """
+
+    def __init__(self, backend: Backend, limits: Limits, free_memory: Callable[[], None]):
         self.backend = backend
-        self.batch: RunningBatch | None = None
+        self.shared: RunningBatch | None = None  # kept while idle, with its buffers and graphs
+        self._free_other_memory = free_memory
         self._most_tokens = limits.tokens or math.inf
         self._limit = limits.sentences or math.inf
         if backend.device.type == "cpu":
             self._limit = min(self._limit, max(1, MOST_ROWS_ON_CPU // backend.beam_size))
-        self._most_sentences = self._limit  # this is lowered when memory runs out
-        self._inbox: deque[Submission] = deque()  # not yet encoded
-        self._waiting: deque[Request] = deque()
-        self._running: dict[Request, None] = {}  # admitted and without an outcome, in order
-        self._live_tokens = 0
-        self._owners: dict[Request, Submission] = {}
-        self._changed = threading.Condition()
-        self._has_leader = self._has_cancelled = False
-        _schedulers.add(self)
-        fit_threads()
+        self._most_sentences = self._limit  # This is lowered when memory runs out.
+        self._tickets: dict[Request, _Ticket] = {}  # of every request that has no answer yet
+        self._waiting: dict[object, deque[Request]] = {}  # by caller, whose turn comes first
+        self._running: dict[RunningBatch, dict[Request, None]] = {}
+        self._may_admit = False  # whether a request has come or gone since the last attempt
 
-    def submit(self, submission: Submission) -> None:
-        self._inbox.append(submission)
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._tickets)
 
-    def cancel(self, submission: Submission) -> None:
-        """Start no more of its requests. This does nothing to one that is done."""
-        if not submission.done():
-            submission.error = CancelledError()
-            self._has_cancelled = True
+    def add(self, submission: Submission[Request]) -> None:
+        """Queue those of its requests that have no error."""
+        requests = [each for each in submission.requests if each.error is None]
+        caller = submission.caller or submission
+        is_alone = not self.backend.can_refill
+        ticket = _Ticket(submission, caller, {*requests}, len(requests), is_alone)
+        self._tickets |= dict.fromkeys(requests, ticket)
+        self._may_admit = True
+        if requests:
+            self._waiting.setdefault(caller, deque()).extend(requests)
+        else:
+            submission.finish()
 
-    def run_until(self, condition: Callable[[], bool]) -> None:
-        """Return once the condition holds. It may turn true when a submission starts or ends."""
-        with self._changed:
-            self._changed.wait_for(lambda: condition() or not self._has_leader)
-            if condition():
-                return
-            self._has_leader = True
-        with self._leading():
-            while not condition():
-                self._turn()
+    def cancel(self, submission: Submission[Request]) -> None:
+        if ticket := next(filter(None, map(self._tickets.get, submission.requests)), None):
+            with self.backend.activate():
+                self._drop(ticket, CancelledError())
 
-    def keep_busy(self) -> None:
-        """Give a GPU its next step if it is ready for one. This never waits for the device."""
-        batch = self.batch
-        if batch and batch.runner.lag and batch.live and self._try_to_lead():
-            with self._leading():
-                if self.batch is batch and batch.can_step_without_waiting():
-                    self._turn()
+    def fail_all(self, error: BaseException) -> None:
+        for ticket in set(self._tickets.values()):
+            ticket.submission.finish(error)
 
-    def _try_to_lead(self) -> bool:
-        with self._changed:
-            was_free, self._has_leader = not self._has_leader, True
-        return was_free
+    def step(self, bell: np.ndarray) -> None:
+        """Admit what fits, and take a step of each batch. One may go on until the bell is set."""
+        with locks.exclusive(self.backend.generic_models), self.backend.activate(), torch.no_grad():
+            if self._may_admit:
+                self._may_admit = False
+                if group := self._next_group():
+                    self._admit(group)
+            if self._may_admit or len(self._running) > 1:
+                bell[0] = 1
+            for batch in list(self._running):
+                try:
+                    if batch in self._running:  # or else its submission has just failed
+                        self._advance(batch, bell)
+                except Exception as error:
+                    self._recover(error, self._take_back(batch))
+        if not self._tickets:
+            self._most_sentences = self._limit  # There may be more memory next time.
 
-    @contextlib.contextmanager
-    def _leading(self) -> Iterator[None]:
-        try:
-            with self.backend.activate(), torch.no_grad():
-                yield
-        finally:
-            with self._changed:
-                self._has_leader = False
-                self._changed.notify_all()
-
-    def _turn(self) -> None:
-        """Take one step, with all that comes between two steps."""
-        try:
-            self._step()
-            return
-        except BaseException as error:
-            failure = error
-            requests = self._start_again()
-            if not isinstance(error, Exception):  # Ctrl-C is no request's fault
-                raise
-        if is_out_of_memory(failure):
-            self._free_memory(failure)
-            if self._most_sentences > 1:
-                warn("out of memory, so fewer sentences are decoded at once: see --max-tokens")
-                self._most_sentences = max(1, min(self._most_sentences, len(requests)) // 2)
-                return
-        suspects = {self._owners[request] for request in requests}
-        for submission in suspects:
-            submission.is_suspect = True
-        if len(suspects) == 1:
-            suspects.pop().error = failure
-            self._drop_failed()
-        elif not suspects:
-            raise failure
-
-    def _step(self) -> None:
-        if self._has_cancelled:
-            self._drop_failed()
+    def _advance(self, batch: RunningBatch, bell: np.ndarray) -> None:
+        running = self._running[batch]
         with self.backend.stepping():
-            self._retire()
-            if self.batch and not self.batch.runner.lag:  # a GPU is given its step first
-                self._deliver()
-        group = self._admissible()
-        with self.backend.stepping():
-            if group:
-                self._admit(group)
-                self._retire()  # they may have taken a step of their own, and ended
-            if self.batch and self.batch.live:
-                self.batch.step()
-            self._deliver()
-        if not (self._running or self._waiting or self._inbox):
-            self._most_sentences = self._limit  # there may be more memory next time
+            self._retire(batch)  # New sentences may have taken a step of their own, and ended.
+            if batch.live:
+                batch.step(bell)
+                self._retire(batch)
+            outcomes = list(batch.outcomes())
+        for request, outcome in outcomes:
+            if request in running:  # or else it has been cancelled
+                del running[request]
+                request.hypotheses, request.saw_nan, request.lattice = outcome
+                request.encodings = ()
+                ticket = self._tickets.pop(request)
+                ticket.unanswered -= 1
+                if not ticket.unanswered:
+                    ticket.submission.finish()
+        if not running:
+            del self._running[batch]
+            self._may_admit = True
 
-    def _retire(self) -> None:
+    def _retire(self, batch: RunningBatch) -> None:
         """Note the sentences that have ended. They are collected early only if a caller waits."""
-        batch, is_awaited = self.batch, False
-        if batch is None:
-            return
+        is_awaited = len(self._running) > 1  # Their submission may end in another batch.
         for request in batch.poll():
-            self._live_tokens -= request.input_size
-            owner = self._owners[request]
-            owner.unfinished -= 1
-            is_awaited |= not owner.unfinished
+            unended = self._tickets[request].unended
+            unended.remove(request)
+            is_awaited |= not unended
+            self._may_admit = True
         if is_awaited or not batch.live:
             batch.collect()
 
-    def _deliver(self) -> None:
-        for request, outcome in self.batch.outcomes() if self.batch else ():
-            del self._running[request]
-            owner = self._owners.pop(request)
-            request.encodings = ()
-            owner.outcomes[request] = outcome
-            if owner.done():
-                self._notify()
-
-    def _admissible(self) -> list[Request]:
-        """Return the requests to start now: the first in the queue, if enough of them fit."""
-        live = [*self.batch.live.values()] if self.batch else []
-        if live and not self.backend.can_refill:
+    def _next_group(self) -> list[Request]:
+        """Return the requests to start now, or none if it pays to wait for more room."""
+        if not self._waiting:
             return []
-        group: list[Request] = []
-        tokens = self._live_tokens
-        while len(live) + len(group) < self._most_sentences:
-            if len(group) == len(self._waiting) and not self._encode_next():
-                return self._fitting(group, live)  # no more will come, so waiting gains nothing
-            request = self._waiting[len(group)]
-            if (live or group) and (
-                tokens + request.input_size > self._most_tokens
-                or not self._may_join(request, (live or group)[0])
-            ):
+        live = [request for batch in self._running for request in batch.live.values()]
+        room = self._most_sentences - len(live), self._most_tokens - sum(r.size for r in live)
+        if room[0] <= 0:
+            return []
+        served = {self._tickets[request].caller for request in live}
+        has_spare_batch = len(self._running) < MOST_BATCHES
+        for caller, queue in self._waiting.items():
+            ticket = self._tickets[queue[0]]
+            if not ticket.is_alone:
                 break
-            group.append(request)
-            tokens += request.input_size
-        share = REFILL_SHARE["graph" if self.batch and self.batch.runner.lag else "eager"]
-        return self._fitting(group, live) if len(group) >= share * len(live) else []
-
-    def _may_join(self, request: Request, other: Request) -> bool:
-        one, another = self._owners[request], self._owners[other]
-        return one is another or not (one.is_suspect or another.is_suspect)
-
-    def _fitting(self, group: list[Request], live: list[Request]) -> list[Request]:
-        """Return what fits the buffers. If they are too small, the live sentences finish first."""
-        if not (group and live and self.batch):
-            return group
-        capacity = self.batch.capacity
-        if len(live) + len(group) > OUTGROWN * capacity.slots:
+            if has_spare_batch and caller not in served:
+                own = itertools.takewhile(ticket.unended.__contains__, queue)
+                return _within(own, *room, may_be_empty=bool(live))
+        else:
             return []
-        group = group[: capacity.slots - len(live)]
-        sharing = live if capacity.shortlist_width else []  # only a shortlist is common to all
-        return group if group and capacity.joined(self._needs(group + sharing)) == capacity else []
+        group = _within(self._in_turns(), *room, may_be_empty=bool(live))
+        callers = {self._tickets[request].caller for request in group}
+        is_everyone = len(callers) == len(self._waiting)
+        if is_everyone and (
+            callers - served or len(group) == sum(map(len, self._waiting.values()))
+        ):
+            return group
+        share = REFILL_SHARE["graph" if self.shared and self.shared.runner.lag else "eager"]
+        return group if len(group) >= share * len(live) else []
 
-    def _needs(self, requests: Sequence[Request]) -> Capacity:
-        return Capacity.of(requests, self.backend.beam_size, self.backend.device)
+    def _in_turns(self) -> Iterator[Request]:
+        """Yield the requests that may share a batch: each caller's first, then its second..."""
+        queues: Iterable[Iterator[Request]] = map(iter, self._waiting.values())
+        while queues:
+            unfinished = []
+            for queue in queues:
+                if (request := next(queue, None)) and not self._tickets[request].is_alone:
+                    unfinished.append(queue)
+                    yield request
+            queues = unfinished
 
     def _admit(self, group: list[Request]) -> None:
-        for _ in group:
-            self._running[self._waiting.popleft()] = None
-        self._live_tokens += sum(request.input_size for request in group)
-        if not (self.batch and self.batch.live):
-            self._make_room(self._needs(group))
-        assert self.batch is not None
-        self.batch.admit(group)
+        batch = None
+        try:
+            self._encode(group)
+            with self.backend.stepping():
+                if not (batch := self._batch_for(group)):
+                    return
+                for request in group:
+                    caller = self._tickets[request].caller
+                    queue = self._waiting.pop(caller)
+                    queue.popleft()
+                    if queue:
+                        self._waiting[caller] = queue  # Its turn now comes last.
+                self._running.setdefault(batch, {}).update(dict.fromkeys(group))
+                batch.admit(group)
+            self._may_admit = self._tickets[group[0]].is_alone or len(self._waiting) > 1
+        except Exception as error:
+            self._recover(error, self._take_back(batch) if batch else group)
 
-    def _make_room(self, needed: Capacity) -> None:
-        """Build the search again if the requests do not fit it.
+    def _encode(self, group: list[Request]) -> None:
+        """Give the group its encodings. A large call costs less than several, so it takes more."""
+        for request in group:
+            ticket = self._tickets[request]
+            if request.encodings:
+                continue
+            submission, is_short_of_memory = ticket.submission, self._most_sentences < self._limit
+            if submission.sample is None:
+                ahead = group if ticket.is_alone else self._in_turns()
+                requests = _within(filter(self._needs_own_tokens, ahead), *self._encoder_limits())
+                encoding.encode(submission.members, requests, None)
+                continue
+            requests, net_input = list(submission.requests), submission.sample["net_input"]
+            if is_short_of_memory or len(ticket.unended) < len(requests):
+                wanted = {*group} if is_short_of_memory else ticket.unended
+                rows = [row for row, each in enumerate(requests) if each in wanted]
+                net_input = samples.rows_of(net_input, rows, len(requests))
+                requests = [requests[row] for row in rows]
+            encoding.encode(submission.members, requests, net_input)
 
-        The buffers only ever grow, or requests of two shapes would rebuild them in turn.
-        """
-        if self.batch:
-            needed = needed.joined(self.batch.capacity)
-            if needed == self.batch.capacity:
-                return
-            self._deliver()
-            self.batch = None  # free the old buffers first
-        slots = min(bucket_size(needed.slots), self._most_sentences)
-        self.batch = self.backend.build(dataclasses.replace(needed, slots=int(slots)))
+    def _needs_own_tokens(self, request: Request) -> bool:
+        return not request.encodings and self._tickets[request].submission.sample is None
 
-    def _encode_next(self) -> bool:
-        """Move the next submission's requests to the queue. One that fails here fails alone."""
-        while self._inbox:
-            submission = self._inbox[0]
-            if submission.is_suspect and self._running:
-                return False
-            try:
-                if not submission.done():
-                    submission.encode(submission.requests)
-            except Exception as error:
-                if is_out_of_memory(error) and self.batch:
-                    # It may fit once the running sentences have ended and their buffers are gone.
-                    submission.is_suspect = True
-                    if not self._running:
-                        self._free_memory(error)
-                    continue
-                submission.error = error
-            self._inbox.popleft().has_started = True
-            self._notify()
-            if not submission.done():
-                self._waiting += submission.requests
-                self._owners |= dict.fromkeys(submission.requests, submission)
-                return True
-        return False
+    def _encoder_limits(self) -> tuple[float, float]:
+        if self.backend.device.type == "cuda" and self._most_sentences == self._limit:
+            return max(self._limit, ENCODED_ON_GPU), self._most_tokens
+        return self._most_sentences, self._most_tokens
 
-    def _start_again(self) -> list[Request]:
-        """Drop the search, and queue its requests again. No result depends on when it is made."""
-        requests = [*self._running]
-        self._waiting.extendleft(reversed(requests))
-        self._has_cancelled = True  # those of a cancelled submission may be among them
-        self.batch, self._running, self._live_tokens = None, {}, 0
-        for owner in {self._owners[request] for request in requests}:
-            owner.unfinished = len(owner.requests) - len(owner.outcomes)
+    def _batch_for(self, group: list[Request]) -> RunningBatch | None:
+        """Return a batch with room for the group, or None if too many are running."""
+        batch = None if self._tickets[group[0]].is_alone else self.shared
+        live = [*batch.live.values()] if batch else []
+        # Only a shortlist is common to all the sentences of a batch.
+        sharing = live if batch and batch.capacity.shortlist_width else []
+        needed = Capacity.of(group + sharing, self.backend.beam_size, self.backend.device)
+        slots = len(live) + len(group)
+        if batch:
+            # The buffers only ever grow, or requests of two shapes would rebuild them in turn.
+            needed = dataclasses.replace(needed, slots=slots).joined(batch.capacity)
+            if needed == batch.capacity:
+                return batch
+            if len(self._running) >= MOST_BATCHES:
+                return None
+            if live and slots > batch.capacity.slots:
+                slots *= 2  # Callers are still arriving.
+            slots = max(slots, batch.capacity.slots)
+            self.shared = batch = None  # Its buffers are freed first, if it is idle.
+        slots = int(min(bucket_size(slots), self._most_sentences))
+        batch = self.backend.build(dataclasses.replace(needed, slots=slots))
+        if not self._tickets[group[0]].is_alone:
+            self.shared = batch
+        return batch
+
+    def _take_back(self, batch: RunningBatch) -> list[Request]:
+        """Drop a batch, and queue its requests again. No result depends on when it is made."""
+        requests = list(self._running.pop(batch, ()))
+        if batch is self.shared:
+            self.shared = None
+        for request in reversed(requests):
+            ticket = self._tickets[request]
+            ticket.unended.add(request)
+            self._waiting.setdefault(ticket.caller, deque()).appendleft(request)
         return requests
 
-    def _drop_failed(self) -> None:
-        self._has_cancelled = False
-        for request in self._waiting:
-            if self._owners[request].error is not None:
-                del self._owners[request]
-        self._waiting = deque(request for request in self._waiting if request in self._owners)
-        self._notify()
+    def _recover(self, error: Exception, requests: Collection[Request]) -> None:
+        """Go on after these requests, which are in the queue, have failed together."""
+        self._may_admit = True
+        if is_out_of_memory(error):
+            self._free_memory(error)
+            if self._most_sentences > 1:
+                warn("out of memory, so fewer sentences are decoded at once: see --max-tokens")
+                sentences = len(requests) + sum(len(batch.live) for batch in self._running)
+                self._most_sentences = max(1, min(self._most_sentences, sentences) // 2)
+                return
+        suspects = {self._tickets[request] for request in requests}
+        for ticket in suspects:
+            if ticket.is_alone:
+                ticket.submission.culprit = next(iter(requests)) if len(requests) == 1 else None
+                self._drop(ticket, error)
+            ticket.is_alone = True  # Each is tried again by itself, so that only the bad one fails.
 
-    def _free_memory(self, error: BaseException) -> None:
-        error.__traceback__ = None  # its frames hold the failed attempt's tensors
-        self.batch = None
-        for other in list(_schedulers):
-            if other.backend.device == self.backend.device and other._try_to_lead():
-                with other._leading():
-                    other.batch = other.batch if other._running else None
+    def _drop(self, ticket: _Ticket, error: BaseException) -> None:
+        """End a submission, and stop the work on it."""
+        requests = {*ticket.submission.requests}
+        for request in requests:
+            self._tickets.pop(request, None)
+        others = deque(
+            each for each in self._waiting.get(ticket.caller, ()) if each not in requests
+        )
+        self._waiting[ticket.caller] = others
+        if not others:
+            del self._waiting[ticket.caller]
+        for batch, running in list(self._running.items()):
+            for request in requests & running.keys():
+                del running[request]
+            with self.backend.stepping():
+                batch.cancel(requests)
+            if not running:
+                del self._running[batch]
+        self._may_admit = True
+        ticket.submission.finish(error)
+
+    def _free_memory(self, error: Exception) -> None:
+        error.__traceback__ = None  # Its frames hold the failed attempt's tensors.
+        for queue in self._waiting.values():
+            for request in queue:
+                if self._tickets[request].submission.members:
+                    request.encodings = ()
+        if self.shared not in self._running:
+            self.shared = None
+        self._free_other_memory()
         gc.collect()
         torch.cuda.empty_cache()
 
-    def _notify(self) -> None:
-        with self._changed:
-            self._changed.notify_all()
+
+def _within(
+    requests: Iterable[Request], sentences: float, tokens: float, may_be_empty: bool = False
+) -> list[Request]:
+    """Return the first requests, as many as the limits hold. One alone may be over them."""
+    group: list[Request] = []
+    for request in requests:
+        tokens -= request.size
+        if len(group) >= sentences or (tokens < 0 and (group or may_be_empty)):
+            break
+        group.append(request)
+    return group

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from fairseq_plugin import kernels
-from fairseq_plugin.engine import builder, locks, samples
+from fairseq_plugin.engine import encoding as encoders
+from fairseq_plugin.engine import locks, samples
 from fairseq_plugin.engine.fast.packing import Packing
 from fairseq_plugin.engine.fast.prefill import Sources, prefill
 from fairseq_plugin.engine.fast.source import Source, source_projections
@@ -48,7 +49,7 @@ def scoring_unsupported_reason(model: Any) -> str | None:
 
 
 def score_targets(
-    member: builder.Member,
+    member: encoders.Member,
     net_input: samples.NetInput,
     targets: Targets,
     wants_attention: bool = False,  # only the fast engine gives it
@@ -56,10 +57,10 @@ def score_targets(
     """Encode each source once, however many targets it has, and score them."""
     source = samples.source(net_input)
     with kernels.on_device(source.device):
-        tokens = source.cpu().numpy() if samples.is_text(source) else None
+        tokens = samples.host_tokens(net_input)
         samples.check_source(member.model, net_input, tokens)
         samples.check_targets(member.model, targets.inputs, targets.outputs)
-        _, encodings = builder.encode_with(member, net_input, tokens)
+        _, encodings = encoders.encode_with(member, net_input, tokens)
         if member.fast:
             weights = member.fast.weights
             is_native = weights.layers.stack and not wants_attention

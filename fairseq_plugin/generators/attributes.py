@@ -1,21 +1,13 @@
-"""Reads a generator's attributes. That happens on each call, since scripts change them."""
+"""Turns the attributes of fairseq's generator, which scripts may change, into our settings."""
 
-import functools
-from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-import torch
 from fairseq.search import DiverseBeamSearch, DiverseSiblingsSearch, Sampling, Search
-from fairseq.token_generation_constraints import unpack_constraints
-from torch import Tensor, nn
+from torch import nn
 
-from fairseq_plugin.engine import samples
 from fairseq_plugin.errors import UsageError
-from fairseq_plugin.notices import warn
 from fairseq_plugin.options import GenerationOptions
 from fairseq_plugin.search.finalizers import Ranking
-from fairseq_plugin.search.request import Request
 from fairseq_plugin.search.settings import SearchSettings
 
 
@@ -70,11 +62,11 @@ def settings_of(generator: Any) -> SearchSettings:
         member_weights=tuple(weight for weight in generator.member_weights if weight > 0),
         sums_probabilities=options.ensemble_mode == "probs",
         lm_weight=generator.lm_weight if fuses_lm(generator) else 0,
-        wants_attention=generator.caller.wants_attention,
+        wants_attention=generator.context.wants_attention,
         wants_graph=not options.no_cuda_graph,
         style=generator.style,
         other_ends=tuple(generator.constraints.ends[1:]),
-        wanted=generator.caller.nbest or generator.beam_size,
+        wanted=generator.context.nbest or generator.beam_size,
         stops_at_first=options.beam_search_stop == "first",
         post_eos_penalty=options.post_eos_penalty,
         wants_lattice=options.lattice_file is not None,
@@ -92,86 +84,12 @@ def settings_of(generator: Any) -> SearchSettings:
         avoid_list=generator.constraints.avoid_list,
         continuing_tokens=generator.constraints.continuing_tokens,
         unprinted_tokens=tuple(sorted(generator.constraints.unprinted)),
-        factor_starts=tuple(each.bos() for each in generator.hypotheses.factor_dictionaries),
+        factor_starts=tuple(each.bos() for each in generator.factor_dictionaries),
         processors=generator.processors,
     )
 
 
-def requests_of(
-    generator: Any,
-    sample: dict[str, Any],
-    tokens: np.ndarray | None,  # the source on the host, if it is text
-    prefix: Tensor | None,
-    phrases: Tensor | None,
-    start_token: int | None,
-) -> list[Request]:
-    """Return what the flags and the arguments of fairseq's `generate` ask of each sentence."""
-    options, pad = generator.options, generator.pad
-    if tokens is None:
-        lengths = samples.source_lengths(sample["net_input"], pad)
-    else:
-        lengths = (tokens != pad).sum(1).tolist()
-    limits = [int(generator.max_len_a * length + generator.max_len_b) for length in lengths]
-    if generator.match_source_len and tokens is not None:
-        limits = ((tokens != pad) & (tokens != generator.eos)).sum(1).tolist()
-    elif options.num_steps:
-        limits = [options.num_steps - 1] * len(lengths)
-    elif min(limits) < generator.min_len:
-        warn("--min-len: no effect on a sentence whose length limit is lower")
-    seed = generator.caller.seed or 0
-    if generator.caller.seed is None and _sampling(generator):
-        seed = int(torch.randint(2**31, ()))
-    if options.start_token is not None:
-        start_token = generator.tgt_dict.index(options.start_token)
-    start = generator.eos if start_token is None else int(start_token)
-
-    most, numbers, ask = longest(generator), samples.numbers(sample), _allowed_tokens_fn(generator)
-    requests = [
-        Request(
-            limit=max(0, min(limits[row], most)),
-            start_token=start,
-            allowed_tokens=ask and functools.partial(ask, numbers[row]),
-            seed=(seed * 2**32 + numbers[row]) % 2**63,
-            row=row,
-            input_size=length,
-        )
-        for row, length in enumerate(lengths)
-    ]
-    for request, forced in zip(requests, [] if prefix is None else prefix.tolist(), strict=False):
-        while forced and forced[-1] == pad:
-            forced.pop()
-        request.prefix = tuple(map(int, forced))
-    for request, packed in zip(requests, [] if phrases is None else phrases.cpu(), strict=False):
-        request.required = [tuple(each.tolist()) for each in unpack_constraints(packed)]
-    # On a GPU, an index out of range would end every request of the process.
-    given = (t for each in requests for phrase in (each.prefix, *each.required) for t in phrase)
-    for token in (start, *given):
-        if not 0 <= token < generator.vocab_size:
-            raise UsageError(f"the target dictionary has no token {token}")
-    return requests
-
-
-def expect_lengths(
-    options: GenerationOptions, requests: Sequence[Request], encoder_outputs: Sequence[Any]
-) -> None:
-    """Set the lengths of the brevity penalty, whose ratio the encoders may predict."""
-    predicted = None
-    if options.brevity_penalty_type == "learned":
-        outputs = (each for each in encoder_outputs if isinstance(each, dict))
-        ratios = [ratio for each in outputs for ratio in each.get("length_ratio", ())]
-        if not ratios:
-            raise UsageError(
-                "--brevity-penalty-type learned needs a model with a --length-ratio-head"
-            )
-        predicted = torch.stack(ratios).float().mean(0).tolist()
-    for request in requests:
-        ratio = (
-            predicted[request.row] if predicted else options.brevity_penalty_constant_length_ratio
-        )
-        request.expected_length = ratio * request.input_size
-
-
-def keep_beside(language_model: nn.Module, model: nn.Module) -> None:
+def move_to_device_of(language_model: nn.Module, model: nn.Module) -> None:
     """Move the language model to the device and precision of the model.
 
     --eval-bleu builds its generator first, and moves only the model to the GPU after that.

@@ -1,10 +1,10 @@
 """Computes an ensemble's frame scores, for the CTC and log-probability generators."""
 
-import dataclasses
 import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -14,31 +14,14 @@ from fairseq_plugin.errors import UnsupportedError, UsageError
 from fairseq_plugin.generators.registry import GeneratorRequest
 from fairseq_plugin.kernels import mixing
 from fairseq_plugin.kernels.linear import Backend
-from fairseq_plugin.notices import warn
-from fairseq_plugin.options.job import JobOptions
-from fairseq_plugin.options.speech import FOR_LOGPROBS, FRAMING
+from fairseq_plugin.options.speech import FRAMING
 from fairseq_plugin.speech.acoustic import acoustic, chunks, fast
 
-# The options that frame scores heed. Any other gets a warning.
-HEEDED = (
-    "engine",
-    "ensemble_mode",
-    "ensemble_weights",
-    "generator",
-    "no_seed_provided",
-    "quantize",
-    "retain_dropout",
-    "retain_dropout_modules",
-    "temperature",
-    "wspecifier",
-    "convert_audio",
-    *FOR_LOGPROBS,
-    *FRAMING,
-    *(each.name for each in dataclasses.fields(JobOptions)),
-)
 # Chunks of a long recording go through the model in groups of about this many output frames.
 FRAMES_AT_ONCE = {"cpu": 1500, "cuda": 12000}
 
+# Generators with different options share a model's arranged weights.
+_arranged: WeakKeyDictionary[Any, dict[Backend, fast.FastEncoder]] = WeakKeyDictionary()
 
 Block = tuple[int, Tensor]  # a row of the sample, and its next `[frames, outputs]`
 
@@ -50,17 +33,13 @@ class FrameScorer:
     stands for the only row, and is scored in chunks.
     """
 
-    def __init__(self, request: GeneratorRequest, also_heeded: Sequence[str] = ()):
+    def __init__(self, request: GeneratorRequest):
         for model in request.models:
             if reason := acoustic.unsupported_reason(model):
                 raise UnsupportedError(f"--generator {request.options.generator}: {reason}")
         if len(set(map(acoustic.takes_waveform, request.models))) > 1:
             raise UsageError("models of waveforms and models of features cannot form an ensemble")
         self.options = options = request.options
-        heeded = ("_name", *HEEDED, *also_heeded)
-        names = (each.name for each in dataclasses.fields(options))
-        if unused := options.changed(*(name for name in names if name not in heeded)):
-            warn(f"{', '.join(unused)}: no effect on frame scores")
         weights = options.member_weights(len(request.models))
         named = engines.counted(request.models, weights)
         self.models = [model for _, model in named]
@@ -129,13 +108,12 @@ class _Member:
         self.normalises = acoustic.wants_normalised_audio(model) and not is_normalised
         self.framing = chunks.Framing(*(getattr(request.options, name) for name in FRAMING))
         self.backend: Backend = "int8" if request.options.quantize == "int8" else "best"
-        # The weights are arranged once, unless the caller may change them between calls. They are
-        # kept on the model, so that generators with other options share them.
+        # The weights are arranged once, unless the caller may change them between calls.
         self.owned = None
-        if is_fast and request.caller.owns_models:
-            arranged = vars(model).setdefault("_fast_encoders", {})
+        if is_fast and request.context.owns_models:
+            arranged = _arranged.setdefault(model, {})
             if self.backend not in arranged:
-                frees = request.caller.frees_models
+                frees = request.context.frees_models
                 arranged[self.backend] = fast.FastEncoder(model, self.backend, frees)
             self.owned = arranged[self.backend]
 

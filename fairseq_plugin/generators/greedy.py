@@ -1,22 +1,26 @@
 """`--generator greedy`: the likeliest token at each step, and Espresso's `decode` call."""
 
-import functools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from fairseq.sequence_generator import SequenceGenerator
 from torch import Tensor
 
-from fairseq_plugin.engine import samples
+from fairseq_plugin.engine import encoding, samples
+from fairseq_plugin.engine.engine import run_here
+from fairseq_plugin.engine.submission import Submission
 from fairseq_plugin.errors import UsageError
-from fairseq_plugin.generators import ctc
+from fairseq_plugin.generators import attributes, ctc, for_fairseq
 from fairseq_plugin.generators.beam import BeamGenerator
 from fairseq_plugin.generators.registry import GeneratorRequest, register_generator
 from fairseq_plugin.generators.takeover import replaceable_stock
+from fairseq_plugin.kernels import on_device
 from fairseq_plugin.notices import warn
 from fairseq_plugin.search.capacity import Admission
 from fairseq_plugin.search.processors import LogitsProcessor
+from fairseq_plugin.search.request import Request
 from fairseq_plugin.search.scores import Scores
 from fairseq_plugin.search.state import Beam, Extent
 from fairseq_plugin.search.trellis import Trellis
@@ -70,18 +74,14 @@ class GreedyGenerator(BeamGenerator):
         For validation, the limit is the longer of the target and the encoder's output.
         """
         device = samples.source(sample["net_input"]).device
+        submission = Submission(requests := for_fairseq.requests_of(sample), sample)
+        for_fairseq.apply_arguments(requests, bos_token=bos_token)
         log_probs = None
         if self.for_validation if for_validation is None else for_validation:
-            if sample.get("target") is None:
-                raise UsageError("decoding for validation needs the sample's target")
-            shape = (*sample["target"].shape, self.vocab_size)
-            log_probs = torch.full(shape, -math.log(self.vocab_size), device=device)
-
-            limit = functools.partial(max, shape[1])
-            results = self._search(sample, None, None, bos_token, [_Record(log_probs)], limit)
+            log_probs = self._validate(submission, sample, device)
         else:
-            results = self._search(sample, None, None, bos_token)
-        best = [hypotheses[0] for hypotheses in results]
+            self.submit(submission)
+        best = [self.dicts_of(request)[0] for request in submission.wait()]
         tokens = _stacked([each["tokens"] for each in best], self.eos)
         attended = [each["attention"].T if each["attention"].numel() else None for each in best]
         attention = None
@@ -90,19 +90,39 @@ class GreedyGenerator(BeamGenerator):
             attention = _stacked(rows, 0).mT.to(device)
         return Decoded(tokens.to(device), log_probs, attention)
 
+    def _validate(
+        self, submission: Submission[Request], sample: dict[str, Any], device: torch.device
+    ) -> Tensor:
+        """Search, and return the `[B, target length, V]` log-probabilities of the steps."""
+        if sample.get("target") is None:
+            raise UsageError("decoding for validation needs the sample's target")
+        shape, requests = (*sample["target"].shape, self.vocab_size), submission.requests
+        log_probs = torch.full(shape, -math.log(self.vocab_size), device=device)
+        plan = self.plan(submission)
+        with on_device(device):
+            outputs = encoding.encode(submission.members, requests, sample["net_input"])
+        length = requests[0].source_width or samples.encoder_length(outputs[0])
+        for request in requests:
+            request.limit = min(max(shape[1], length), attributes.longest(self))
+            request.record = {"max_output_length": request.limit}  # It is meant to stop there.
+        recorder = _Recorder(log_probs, requests)
+        run_here(submission, plan._replace(can_refill=False, observers=[recorder]))
+        return log_probs
 
-class _Record(LogitsProcessor):
+
+class _Recorder(LogitsProcessor):
     """Notes each step's log-probabilities. It runs only eagerly, with all rows at the same step."""
 
     only_lowers = True
 
-    def __init__(self, log_probs: Tensor):
+    def __init__(self, log_probs: Tensor, requests: Sequence[Request]):
         self.log_probs = log_probs
+        self.row_of = {request: row for row, request in enumerate(requests)}
         # By slot, the sentence's row. There are under twice as many slots as sentences.
         self.rows = log_probs.new_zeros(2 * len(log_probs), dtype=torch.long)
 
     def admit(self, admission: Admission) -> None:
-        admission.put(self.rows, [request.row for request in admission.requests])
+        admission.put(self.rows, [self.row_of[request] for request in admission.requests])
 
     def apply(self, scores: Scores, beam: Beam, trellis: Trellis, extent: Extent) -> None:
         _, steps, vocabulary = self.log_probs.shape

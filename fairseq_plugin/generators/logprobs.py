@@ -1,31 +1,43 @@
 """`--generator logprobs` gives each utterance's frame scores, for a decoder such as Kaldi's."""
 
-from collections.abc import Sequence
-from typing import Any
-
+import numpy as np
 import torch
 from torch import Tensor
 
+from fairseq_plugin.engine.submission import Submission
 from fairseq_plugin.errors import UsageError
+from fairseq_plugin.generators.base import Generator
 from fairseq_plugin.generators.frame_scores import FrameScorer
 from fairseq_plugin.generators.registry import GeneratorRequest, register_generator
 from fairseq_plugin.notices import notice
+from fairseq_plugin.options.scopes import Where
+from fairseq_plugin.search.hypothesis import Hypothesis
+from fairseq_plugin.search.request import Request
 from fairseq_plugin.speech.kaldi import matrices as kaldi_matrices
 
 PRIOR_FLOOR = 5e-6  # Espresso's
 
 
 @register_generator("logprobs")
-class LogProbsGenerator:
+class LogProbsGenerator(Generator):
+    """Gives one hypothesis an utterance, which has `frame_scores` and no tokens."""
+
+    kind = Where.FRAME_SCORES
+
     def __init__(self, request: GeneratorRequest):
         self.scorer = FrameScorer(request)
+        self.is_fast = self.scorer.is_fast
         self.log_prior = _log_prior(request.options.state_prior, self.scorer)
 
-    def generate(
-        self, models: Sequence[Any], sample: dict[str, Any], **unused: Any
-    ) -> list[list[dict[str, Any]]]:
-        """Return one hypothesis an utterance, whose `frame_scores` are `[frames, outputs]`."""
-        return [[{"frame_scores": each - self.log_prior}] for each in self.scorer(sample)]
+    def submit(self, submission: Submission[Request]) -> None:
+        assert submission.sample is not None
+        for request, scores in zip(
+            submission.requests, self.scorer(submission.sample), strict=True
+        ):
+            frames = (scores - self.log_prior).numpy()
+            nothing = np.empty(0, np.int64), np.empty(0, np.float32)
+            request.hypotheses = [Hypothesis(*nothing, 0, frame_scores=frames)]
+        submission.finish()
 
 
 def _log_prior(source: str | None, scorer: FrameScorer) -> Tensor:

@@ -4,21 +4,21 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from fairseq_plugin.engine import engines
-from fairseq_plugin.engine.builder import Member
+from fairseq_plugin.engine.encoding import Member
 from fairseq_plugin.engine.fast.model import fast_model
-from fairseq_plugin.generators.registry import Caller
+from fairseq_plugin.generators.registry import Context
 from fairseq_plugin.options import GenerationOptions
 
 
 def find_members(
     named: Sequence[tuple[str, Any]],
     options: GenerationOptions,
-    caller: Caller,
+    context: Context,
     unsupported_reason: Callable[[Any], str | None],
 ) -> list[Member]:
     is_fast = engines.choose_fast(named, options.engine, unsupported_reason)
-    backend = engines.choose_backend(is_fast, options.quantize, caller.allows_rounding)
+    backend = engines.choose_backend(is_fast, options.quantize, context.allows_rounding)
     return [
-        Member(model, fast_model(model, backend, caller.ownership) if fast else None)
+        Member(model, fast_model(model, backend, context.ownership) if fast else None)
         for (_, model), fast in zip(named, is_fast, strict=True)
     ]

@@ -29,6 +29,10 @@ def register_logits_processor(name: str, *, auto: bool = False) -> Callable[[Fac
     return register
 
 
+def count() -> int:
+    return len(_factories)
+
+
 def build_processors(request: GeneratorRequest) -> tuple[Processor, ...]:
     """Return the automatic ones in the order of registration, and then the named ones."""
     given = request.options.logits_processors or ()

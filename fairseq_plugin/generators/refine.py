@@ -1,5 +1,7 @@
 """`--generator refine`: iterative refinement with a length beam."""
 
+import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,16 +12,20 @@ from fairseq.models import nat
 from torch import Tensor
 
 from fairseq_plugin.engine import engines, locks, samples
+from fairseq_plugin.engine.submission import Submission
 from fairseq_plugin.engine.support import layers_unsupported_reason
 from fairseq_plugin.errors import UnsupportedError, UsageError
-from fairseq_plugin.generators import failures
+from fairseq_plugin.generators.base import Generator, note_nan
 from fairseq_plugin.generators.registry import GeneratorRequest, register_generator
 from fairseq_plugin.kernels import in_pytorch
 from fairseq_plugin.notices import warn
 from fairseq_plugin.options import GenerationOptions
+from fairseq_plugin.options.scopes import Where
 from fairseq_plugin.refinement import editing, fixed_length, loop
 from fairseq_plugin.refinement.decoder import ParallelDecoder
 from fairseq_plugin.refinement.ensemble import ParallelEnsemble
+from fairseq_plugin.search.hypothesis import Hypothesis
+from fairseq_plugin.search.request import Request
 from fairseq_plugin.text import alignment
 
 # The keys are exact classes of model and decoder, since a subclass may refine in its own way.
@@ -50,7 +56,7 @@ def build_refine(request: GeneratorRequest) -> "RefinementGenerator":
 
 
 def _warn_of_unused(options: GenerationOptions, refiner: type[loop.Refiner], name: str) -> None:
-    unused = ["decoding_format", "eos_token"]
+    unused = ["decoding_format"]
     unused += ["length_beam" if issubclass(refiner, editing.Editor) else "iter_decode_eos_penalty"]
     if refiner is fixed_length.Viterbi:
         unused += ["ensemble_mode"]
@@ -60,8 +66,10 @@ def _warn_of_unused(options: GenerationOptions, refiner: type[loop.Refiner], nam
         warn("--iter-decode-eos-penalty: no effect below 0, as in fairseq")
 
 
-class RefinementGenerator(IterativeRefinementGenerator):
+class RefinementGenerator(Generator, IterativeRefinementGenerator):
     """Returns every distinct candidate of the length beam, best first."""
+
+    kind = Where.REFINEMENT
 
     def __init__(
         self,
@@ -84,20 +92,25 @@ class RefinementGenerator(IterativeRefinementGenerator):
         self.member_weights = options.member_weights(len(models))
         self.is_fast = [is_fast for _, is_fast in self._members()]
 
-    @torch.no_grad()
-    def generate(
-        self,
-        models: Any,
-        sample: dict[str, Any],
-        prefix_tokens: Tensor | None = None,
-        constraints: Tensor | None = None,
-    ) -> list[list[dict[str, Any]]]:
-        if constraints is not None:
+    def submit(self, submission: Submission[Request]) -> None:
+        if any(request.required for request in submission.requests):
             raise UsageError("iterative refinement takes no constraints")
         with locks.exclusive(self.models), in_pytorch.without_cudnn_attention():
-            return self._refine(sample)
+            self._refine(submission.requests, submission.sample or {})
+        submission.finish()
 
-    def _refine(self, sample: dict[str, Any]) -> list[list[dict[str, Any]]]:
+    def dict_of(self, hypothesis: Hypothesis) -> dict[str, Any]:
+        result = super().dict_of(hypothesis)
+        result["hypo_attn"] = None if result["attention"] is None else result["attention"].T
+        if self.retain_history:
+            blank = dict.fromkeys(result) | {"steps": hypothesis.steps}
+            result["history"] = [blank | {"tokens": torch.tensor(t)} for t in hypothesis.history]
+        return result
+
+    def placeholder(self) -> Hypothesis:
+        return dataclasses.replace(super().placeholder(), steps=0, alignment=[])
+
+    def _refine(self, requests: Sequence[Request], sample: dict[str, Any]) -> None:
         net_input = {key: sample["net_input"][key] for key in ("src_tokens", "src_lengths")}
         source = net_input["src_tokens"]
         host_source = source.cpu()
@@ -110,13 +123,25 @@ class RefinementGenerator(IterativeRefinementGenerator):
         refiner = self.refiner(ensemble, self._settings(), host_source.ne(self.pad).sum(1))
         candidates = loop.refine(refiner)
 
-        hypotheses = [_as_fairseq(each, self.retain_history) for each in candidates]
+        longest = min(model.max_decoder_positions() for model in self.models)
+        hypotheses = [
+            Hypothesis(
+                each.tokens.numpy(),
+                each.scores.float().numpy(),
+                float(each.scores.mean()),
+                is_cut=len(each.tokens) >= longest,
+                steps=each.iteration,
+                history=[draft.numpy() for draft in each.history],
+            )
+            for each in candidates
+        ]
         if self.options.needs_attention:
             self._align(hypotheses, candidates, ensemble, host_source)
-        found: list[list[dict[str, Any]]] = [[] for _ in source]
+        found: list[list[Hypothesis]] = [[] for _ in source]
         for candidate, hypothesis in zip(candidates, hypotheses, strict=True):
             found[candidate.sentence].append(hypothesis)
-        return [self._ranked(each, sample, row) for row, each in enumerate(found)]
+        for request, own in zip(requests, found, strict=True):
+            _rank(request, own)
 
     def _members(self) -> list[tuple[Any, bool]]:
         """Return the models that have a weight, and whether each runs on the fast engine."""
@@ -146,7 +171,7 @@ class RefinementGenerator(IterativeRefinementGenerator):
 
     def _align(
         self,
-        hypotheses: list[dict[str, Any]],
+        hypotheses: list[Hypothesis],
         candidates: list[loop.Candidate],
         ensemble: ParallelEnsemble,
         source: Tensor,
@@ -159,43 +184,19 @@ class RefinementGenerator(IterativeRefinementGenerator):
         for hypothesis, candidate, attention in zip(
             hypotheses, candidates, mean.cpu(), strict=True
         ):
-            attention = attention[: len(candidate.tokens)]
-            hypothesis["hypo_attn"], hypothesis["attention"] = attention, attention.T
-            words, output = source[candidate.sentence].numpy(), candidate.tokens.numpy()
+            hypothesis.attention = weights = attention[: len(candidate.tokens)].T.numpy()
+            words, unprinted = source[candidate.sentence].numpy(), (self.bos, self.pad, self.eos)
             if self.options.print_alignment == "soft":
-                hypothesis["alignment"] = alignment.soft(attention.T.numpy(), words, self.pad)
+                hypothesis.alignment = alignment.soft(weights, words, self.pad)
             else:
-                unprinted = (self.bos, self.pad, self.eos)
-                pairs = alignment.hard(attention.T.numpy(), words, output, unprinted)
-                hypothesis["alignment"] = pairs
-
-    def _ranked(
-        self, hypotheses: list[dict[str, Any]], sample: dict[str, Any], row: int
-    ) -> list[dict[str, Any]]:
-        real = [each for each in hypotheses if not each["score"].isnan()]
-        if len(real) < len(hypotheses):
-            failures.report(sample, row, failures.GAVE_NAN, bool(real))
-        distinct: dict[tuple[int, ...], dict[str, Any]] = {}
-        for each in sorted(real, key=lambda hypothesis: -float(hypothesis["score"])):
-            distinct.setdefault(tuple(each["tokens"].tolist()), each)
-        if distinct:
-            return list(distinct.values())
-        empty = loop.Candidate(0, torch.tensor([self.eos]), torch.tensor([-torch.inf]), 0, [])
-        return [_as_fairseq(empty, self.retain_history) | {"alignment": []}]
+                hypothesis.alignment = alignment.hard(weights, words, hypothesis.tokens, unprinted)
 
 
-def _as_fairseq(candidate: loop.Candidate, has_history: bool) -> dict[str, Any]:
-    def record(tokens: Tensor, scores: Tensor | None) -> dict[str, Any]:
-        return {
-            "steps": candidate.iteration,
-            "tokens": tokens,
-            "positional_scores": scores,
-            "score": None if scores is None else scores.mean(),
-            "hypo_attn": None,
-            "alignment": None,
-        }
-
-    hypothesis = record(candidate.tokens, candidate.scores)
-    if has_history:
-        hypothesis["history"] = [record(tokens, None) for tokens in candidate.history]
-    return hypothesis
+def _rank(request: Request, hypotheses: list[Hypothesis]) -> None:
+    real = [each for each in hypotheses if not math.isnan(each.score)]
+    distinct: dict[bytes, Hypothesis] = {}
+    for each in sorted(real, key=lambda hypothesis: -hypothesis.score):
+        distinct.setdefault(each.tokens.tobytes(), each)
+    request.hypotheses = list(distinct.values())
+    if len(real) < len(hypotheses):
+        note_nan(request)

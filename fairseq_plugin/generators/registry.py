@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from fairseq_plugin.engine.engine import Engine
 from fairseq_plugin.engine.fast.model import Ownership
 from fairseq_plugin.engine.submission import Limits
 from fairseq_plugin.errors import UnsupportedError, UsageError
@@ -13,18 +14,18 @@ from fairseq_plugin.text.subwords import Subwords
 
 
 @dataclass(frozen=True)
-class Caller:
-    """What the code that builds a generator needs and promises. The defaults promise nothing."""
+class Context:
+    """What the commands and `load` tell a generator. The defaults suit any other caller."""
 
-    nbest: int | None = None  # how many hypotheses it reads, if not all
+    nbest: int | None = None  # how many hypotheses will be read, if not all
     wants_attention: bool = True
     seed: int | None = None  # of sampling; without one, each call draws its own from torch
-    subwords: Subwords = field(default_factory=Subwords)  # how its phrases become tokens
-    owns_models: bool = False  # whether it promises not to change the models
-    frees_models: bool = False  # whether it promises not to run them either
-    reads_lazily: bool = False  # whether `generate` may return before the sentences are decoded
+    subwords: Subwords = field(default_factory=Subwords)  # how phrases become tokens
+    owns_models: bool = False  # whether nobody will change the models or the generator
+    frees_models: bool = False  # whether nobody will run the models either
     allows_rounding: bool = False  # whether --fp16 or --bf16 was given for models kept in fp32
     limits: Limits = field(default_factory=Limits)
+    engine: Engine | None = None  # where searches run, if the caller has an engine of its own
 
     @property
     def ownership(self) -> Ownership:
@@ -37,7 +38,7 @@ class GeneratorRequest:
     models: Sequence[Any]  # without the reranker
     options: GenerationOptions
     build_stock: Callable[..., Any]  # the task's own generator; keywords override options
-    caller: Caller = field(default_factory=Caller)
+    context: Context = field(default_factory=Context)
 
 
 Factory = Callable[[GeneratorRequest], Any]
@@ -62,6 +63,10 @@ def register_generator(name: str, *, auto: bool = False) -> Callable[[Factory], 
         return factory
 
     return register
+
+
+def count() -> int:
+    return len(_factories)
 
 
 def check_name(name: str) -> None:

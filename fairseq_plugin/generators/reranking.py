@@ -7,60 +7,80 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
-from fairseq.data import data_utils
+from fairseq.data import Dictionary, data_utils
 from fairseq.models import FairseqIncrementalDecoder
 from fairseq.modules import FairseqDropout
 from sacrebleu.metrics import CHRF
-from torch import Tensor
+from torch import Tensor, nn
 
 from fairseq_plugin.engine import samples
-from fairseq_plugin.engine.builder import Member
+from fairseq_plugin.engine.encoding import Member
 from fairseq_plugin.engine.scoring import Targets, score_targets, scoring_unsupported_reason
+from fairseq_plugin.engine.submission import Submission
 from fairseq_plugin.errors import UsageError
+from fairseq_plugin.generators import for_fairseq
+from fairseq_plugin.generators.base import Generator
 from fairseq_plugin.generators.members import find_members
-from fairseq_plugin.generators.registry import Caller
+from fairseq_plugin.generators.registry import Context
 from fairseq_plugin.notices import warn
 from fairseq_plugin.options import GenerationOptions
+from fairseq_plugin.search.request import DEFAULT_START, Request
 from fairseq_plugin.text.subwords import Subwords
-
-Results = list[list[dict[str, Any]]]
 
 
 class Reranker(Protocol):
-    def score(self, results: Results, sample: dict[str, Any], start_token: int) -> list[float]:
+    def score(
+        self, requests: Sequence[Request], net_input: samples.NetInput, start_token: int
+    ) -> list[float]:
         """Return a log-scale score for each hypothesis, in order. Higher is better."""
 
 
-class RerankedGenerator:
+class RerankedGenerator(Generator):
     """Wraps a generator, and sorts its hypotheses by a mix of their scores and a reranker's."""
 
-    def __init__(self, inner: Any, reranker: Reranker, weight: float):
-        self.inner = inner
-        self.reranker = reranker
-        self.weight = weight
+    def __init__(self, inner: Any, models: Sequence[nn.Module], reranker: Reranker, weight: float):
+        self.inner, self.models = inner, models
+        self.reranker, self.weight = reranker, weight
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("inner"), name)
 
-    @torch.no_grad()
-    def generate(self, models: Any, sample: dict[str, Any], **kwargs: Any) -> Results:
-        results = self.inner.generate(models, sample, **kwargs)
-        start_token = self.inner.eos if kwargs.get("bos_token") is None else kwargs["bos_token"]
-        results = list(results)
-        scores = self.reranker.score(results, sample, start_token)
-        for hypothesis, score in zip((h for each in results for h in each), scores, strict=True):
-            own = float(hypothesis["score"])
-            mixed = self.weight * score + (1 - self.weight) * own if self.weight else own
-            # A failed sentence's empty hypothesis stays last, as does one that gave NaN here.
-            has_failed = own == -math.inf or math.isnan(mixed)
-            hypothesis["score"] = torch.tensor(-math.inf if has_failed else mixed)
-        return [sorted(each, key=lambda h: -float(h["score"])) for each in results]
+    def submit(self, submission: Submission[Request]) -> None:
+        requests, sample = submission.requests, submission.sample
+        assert sample is not None
+        if isinstance(self.inner, Generator):
+            self.inner.submit(own := Submission(requests, sample))
+            own.wait()
+        else:
+            device = samples.source(sample["net_input"]).device
+            arguments = for_fairseq.arguments_of(requests, self.inner.pad, device)
+            rows = self.inner.generate(self.models, sample, **arguments)
+            for request, dicts in zip(requests, rows, strict=True):
+                for_fairseq.read_dicts(request, dicts)
+        if hypotheses := [each for request in requests for each in request.hypotheses]:
+            start = requests[0].start_token
+            start = self.inner.eos if start == DEFAULT_START else start
+            scores = self.reranker.score(requests, sample["net_input"], start)
+            for hypothesis, score in zip(hypotheses, scores, strict=True):
+                own_score = float(hypothesis.score)
+                mixed = self.weight * score + (1 - self.weight) * own_score
+                mixed = mixed if self.weight else own_score
+                hypothesis.score = -math.inf if math.isnan(mixed) else float(np.float32(mixed))
+        for request in requests:
+            request.hypotheses = sorted(request.hypotheses, key=lambda each: -each.score)
+        submission.finish()
+
+    def dicts_of(self, request: Request) -> list[dict[str, Any]]:
+        is_ours = isinstance(self.inner, Generator)
+        return self.inner.dicts_of(request) if is_ours else super().dicts_of(request)
 
 
 class ModelReranker:
     """Scores a hypothesis by its mean token log-probability under an autoregressive model."""
 
-    def __init__(self, model: Any, dictionary: Any, options: GenerationOptions, caller: Caller):
+    def __init__(
+        self, model: Any, dictionary: Dictionary, options: GenerationOptions, context: Context
+    ):
         decoder = getattr(model, "decoder", None)
         if not isinstance(decoder, FairseqIncrementalDecoder) or samples.is_refined(model):
             name = type(model).__name__
@@ -75,28 +95,31 @@ class ModelReranker:
         self.expects_bos = _was_trained_with_bos(model)
         # --engine fast and --quantize are for the models that generate.
         engine = "generic" if options.engine == "generic" else "auto"
-        self.options, self.caller = replace(options, engine=engine, quantize="none"), caller
-        self._owned_member = self._find_member() if caller.owns_models else None
+        self.options, self.context = replace(options, engine=engine, quantize="none"), context
+        self._owned_member = self._find_member() if context.owns_models else None
 
-    def score(self, results: Results, sample: dict[str, Any], start_token: int) -> list[float]:
+    def score(
+        self, requests: Sequence[Request], net_input: samples.NetInput, start_token: int
+    ) -> list[float]:
         member = self._owned_member or self._find_member()
         longest = int(self.model.max_decoder_positions())
-        tokens = [self._own_bos(h["tokens"].cpu()) for each in results for h in each]
+        found = (each.tokens for request in requests for each in request.hypotheses)
+        tokens = [self._own_bos(torch.from_numpy(each.copy())) for each in found]
         if max(map(len, tokens)) > longest:
             warn(f"the reranker has {longest} positions, and scores no more of a longer hypothesis")
         outputs = data_utils.collate_tokens([each[:longest] for each in tokens], self.pad).numpy()
         is_real = outputs != self.pad
         inputs = np.where(is_real, np.roll(outputs, 1, 1), self.pad)
         inputs[:, 0] = start_token
-        sentences = np.repeat(range(len(results)), list(map(len, results)))
+        sentences = np.repeat(range(len(requests)), [len(each.hypotheses) for each in requests])
         targets = Targets(inputs, outputs, sentences, self.pad)
-        log_probs, _ = score_targets(member, self._own_source(sample["net_input"]), targets)
+        log_probs, _ = score_targets(member, self._own_source(net_input), targets)
         return [float(each.mean()) for each in log_probs.cpu().split(is_real.sum(1).tolist())]
 
     def _find_member(self) -> Member:
         self.model.eval()
         named = [("the reranker", self.model)]
-        return find_members(named, self.options, self.caller, scoring_unsupported_reason)[0]
+        return find_members(named, self.options, self.context, scoring_unsupported_reason)[0]
 
     def _own_bos(self, tokens: Tensor) -> Tensor:
         """Add or remove the leading `<s>`, to match what the reranker was trained on."""
@@ -124,7 +147,7 @@ def _was_trained_with_bos(model: Any) -> bool:
 class BayesRiskReranker:
     """Scores a hypothesis by the log of its mean chrF against all of its sentence's hypotheses."""
 
-    def __init__(self, dictionary: Any, subwords: Subwords):
+    def __init__(self, dictionary: Dictionary, subwords: Subwords):
         self.metric = CHRF()
         self.dictionary, self.subwords = dictionary, subwords
 
@@ -136,8 +159,10 @@ class BayesRiskReranker:
         # chrF ignores spaces, so the usual subword marks can go without knowing which are in use.
         return f"{line} ".replace("@@ ", "").replace("▁", " ")
 
-    def score(self, results: Results, sample: dict[str, Any], start_token: int) -> list[float]:
-        lists = ([self.as_text(h["tokens"].tolist()) for h in each] for each in results)
+    def score(
+        self, requests: Sequence[Request], net_input: samples.NetInput, start_token: int
+    ) -> list[float]:
+        lists = ([self.as_text(h.tokens.tolist()) for h in each.hypotheses] for each in requests)
         return [score for texts in lists for score in self._log_utilities(texts)]
 
     def _log_utilities(self, texts: Sequence[str]) -> list[float]:

@@ -12,16 +12,12 @@ from fairseq_plugin.engine import samples
 from fairseq_plugin.errors import UnsupportedError, UsageError
 from fairseq_plugin.generators.registry import GeneratorRequest, register_generator
 from fairseq_plugin.notices import warn
-from fairseq_plugin.options.guided import GUIDED_NAMES
 from fairseq_plugin.search.processors import repeating_tokens
 
 
 @register_generator("stock")
 def build_stock(request: GeneratorRequest) -> Any:
-    ours = request.options.changed(
-        "engine", "quantize", "ensemble_mode", "ensemble_weights", "length_beam", *GUIDED_NAMES
-    )
-    if ours:
+    if ours := request.options.beyond_stock():
         raise UnsupportedError(f"fairseq's own generator has no {ours[0]}")
     if len(searches := request.options.changed("sampling", "match_source_len", "constraints")) > 1:
         raise UnsupportedError(f"fairseq's own generator cannot join {' and '.join(searches)}")

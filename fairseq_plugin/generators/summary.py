@@ -12,7 +12,7 @@ PRECISIONS = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf1
 
 def summary(name: str, generator: Any, request: GeneratorRequest) -> str:
     # Our generators say, for each of their models, whether it runs on the fast engine.
-    is_fast = getattr(getattr(generator, "scorer", generator), "is_fast", [])
+    is_fast = getattr(generator, "is_fast", [])
     engines = dict.fromkeys("fast" if each else "generic" for each in is_fast)
     weight = next((each for model in request.models for each in model.parameters()), torch.empty(0))
     device, precision = str(weight.device), PRECISIONS.get(weight.dtype, str(weight.dtype))
@@ -24,7 +24,7 @@ def summary(name: str, generator: Any, request: GeneratorRequest) -> str:
         device += f" ({torch.cuda.get_device_name(weight.device)})"
     if any(is_fast) and request.options.quantize != "none":
         precision = request.options.quantize
-    elif request.caller.allows_rounding and weight.dtype == torch.float32:
+    elif request.context.allows_rounding and weight.dtype == torch.float32:
         is_rounded = any(is_fast) and library == "native" and name in ("beam", "greedy", "score")
         precision = "int16" if is_rounded else "fp32 (half precision would be slower on a CPU)"
     return (

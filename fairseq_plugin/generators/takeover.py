@@ -12,7 +12,6 @@ from fairseq_plugin.engine import samples
 from fairseq_plugin.errors import UnsupportedError
 from fairseq_plugin.generators.registry import GeneratorRequest
 
-NOT_COVERED = ("score_reference",)
 # We apply these ourselves, since some tasks drop them, and fairseq refuses most pairs of them.
 OWN_SEARCHES = {
     "sampling": False,
@@ -37,8 +36,8 @@ def replaceable_stock(request: GeneratorRequest, name: str) -> SequenceGenerator
     ours = f"--generator {name}"
     if any(map(samples.is_refined, request.models)):
         raise UnsupportedError(f"{ours} cannot run a non-autoregressive model")
-    if flags := request.options.changed(*NOT_COVERED):
-        raise UnsupportedError(f"{ours} does not cover {flags[0]}")
+    if request.options.score_reference:
+        raise UnsupportedError(f"{ours} does not cover --score-reference")
     stock = request.build_stock(**OWN_SEARCHES)
     if type(stock) not in (SequenceGenerator, SequenceGeneratorWithAlignment):
         raise UnsupportedError(f"{ours} cannot replace the task's {type(stock).__name__}")

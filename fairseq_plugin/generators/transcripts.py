@@ -1,43 +1,36 @@
-"""Turns CTC transcripts into the hypotheses that fairseq's callers expect, with timed words."""
-
-from typing import Any
+"""What the two CTC generators share: a transcript becomes a hypothesis with timed words."""
 
 import numpy as np
-import torch
 
-from fairseq_plugin.generators import failures
+from fairseq_plugin.generators.base import Generator
 from fairseq_plugin.generators.frame_scores import FrameScorer
 from fairseq_plugin.generators.registry import GeneratorRequest
-from fairseq_plugin.speech.ctc.paths import Alphabet, Tokens, Transcript
+from fairseq_plugin.search.hypothesis import Hypothesis
+from fairseq_plugin.speech.ctc.paths import Alphabet, Transcript
 
 
-class CtcResults:
-    def __init__(self, request: GeneratorRequest, scorer: FrameScorer):
-        self.scorer = scorer
+class CtcGenerator(Generator):
+    def __init__(self, request: GeneratorRequest):
+        self.scorer = FrameScorer(request)
+        self.is_fast = self.scorer.is_fast
         self.aligns = request.options.print_alignment == "hard"
         dictionary = request.task.target_dictionary
+        self.eos = dictionary.eos()
         # The blank is the one that fairseq's CTC criterion uses.
         symbol = getattr(request.task, "blank_symbol", None)
         blank = 0 if symbol is None else dictionary.index(symbol)
         self.alphabet = Alphabet(dictionary.symbols, blank)
 
-    def hypothesis(self, transcript: Transcript, inputs_a_second: int | None) -> dict[str, Any]:
-        """Build fairseq's hypothesis for a transcript.
-
-        It has `words` if the rate is known, and a token's score is that of its first frame.
-        """
+    def hypothesis(self, transcript: Transcript, inputs_a_second: int | None) -> Hypothesis:
+        """A token's score is that of its first frame. Words need the rate of the input."""
         tokens = transcript.tokens
-        pairs = [(frame, position) for position, frame in enumerate(tokens.starts.tolist())]
-        result: dict[str, Any] = {
-            "tokens": torch.tensor(tokens.symbols),
-            "score": torch.tensor(transcript.score),
-            "positional_scores": torch.tensor(tokens.scores),
-            "attention": None,
-            "alignment": pairs if self.aligns else None,
-        }
+        symbols, scores = np.array(tokens.symbols, np.int64), np.array(tokens.scores, np.float32)
+        hypothesis = Hypothesis(symbols, scores, transcript.score)
+        if self.aligns:
+            hypothesis.alignment = [(frame, n) for n, frame in enumerate(tokens.starts.tolist())]
         if inputs_a_second:
             seconds = self.scorer.inputs_a_frame / inputs_a_second
-            result["words"] = [
+            hypothesis.words = [
                 {
                     "word": word.text,
                     "start": round(word.start * seconds, 3),
@@ -46,12 +39,7 @@ class CtcResults:
                 }
                 for word in transcript.words
             ]
-        return result
+        return hypothesis
 
-    def placeholder(self, sample: dict[str, Any], row: int) -> dict[str, Any]:
-        """Report an utterance whose scores hold NaN, and return an empty hypothesis for it."""
-        failures.report(sample, row, failures.GAVE_NAN, has_hypotheses=False)
-        blank = self.alphabet.blank
-        nothing = Transcript(-np.inf, Tokens.of(np.array([blank]), np.zeros(1, "f"), blank), [])
-        empty = self.hypothesis(nothing, sample.get("inputs_a_second"))
-        return {**empty, "error": failures.GAVE_NAN}
+    def placeholder(self) -> Hypothesis:
+        return Hypothesis(np.empty(0, np.int64), np.empty(0, np.float32), -np.inf)

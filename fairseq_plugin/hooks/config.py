@@ -91,11 +91,11 @@ def _typed(value: Any, kind: Any) -> Any:
     if isinstance(value, Enum):
         return value.name
     if isinstance(value, str):
-        return _as_text(value)
+        return as_verbatim(value)
     return kind(value) if kind in (int, float, bool) and value is not None else value
 
 
-def _as_text(value: str) -> str:
+def as_verbatim(value: str) -> str:
     """Keep OmegaConf from taking a path for a missing value, or for a reference to another key."""
     if "${" in REFERENCE.sub("", value):
         return f"${{{VERBATIM}:x{value.encode(errors='surrogateescape').hex()}}}"

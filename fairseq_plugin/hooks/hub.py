@@ -1,5 +1,10 @@
-"""Makes fairseq's hub read a line as the commands do, and take `constraints` and `avoid`."""
+"""Makes fairseq's hub read a line as the commands do, and give each sentence its own arguments.
 
+The hub sorts its sentences into batches, and BART's does so twice, but both hand every batch the
+whole call's arguments.
+"""
+
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -9,54 +14,62 @@ from typing import Any
 
 import torch
 from fairseq.hub_utils import GeneratorHubInterface
+from fairseq.models.bart import BARTHubInterface
 
 from fairseq_plugin.errors import UsageError
 from fairseq_plugin.formats.records import Record
 from fairseq_plugin.generators.beam import BeamGenerator
 from fairseq_plugin.notices import warn
-from fairseq_plugin.options import GenerationOptions
-from fairseq_plugin.options.job import JobOptions
+from fairseq_plugin.options import STOCK_LIMIT, GenerationOptions, scope_of
+from fairseq_plugin.options.scopes import Where
 from fairseq_plugin.text.lines import LineEncoder, split_phrases
 from fairseq_plugin.text.subwords import Subwords
 
 ORDERS = ("ordered", "unordered")  # as `constraints`, these name fairseq's search and no phrase
-# These are generation options, but only the commands or the loading of a model apply them.
-UNHEEDED = {
-    *("nbest", "prefix_size", "replace_unk", "sacrebleu", "wspecifier"),
-    *("retain_dropout", "retain_dropout_modules", *JobOptions.__dataclass_fields__),
-}
-HEEDED = {
-    *GenerationOptions.__dataclass_fields__.keys() - UNHEEDED,
-    *inspect.signature(GeneratorHubInterface.generate).parameters,
-}
+GENERATE = inspect.signature(GeneratorHubInterface.generate)
+ROW_ARGUMENTS = ("prefix_tokens", "constraints")  # of `inference_step_args`
 
 
 @dataclasses.dataclass
 class _Call:
-    """A call of `sample`. The hub's own code lies between it and the generator."""
+    """A user's call. The hub's own code lies between it and the generator."""
 
-    records: Sequence[Record]  # for each of the sentences that are being put into batches
-    subwords: Subwords
+    count: int  # of the user's sentences
+    numbers: Sequence[int]  # among those, of the sentences that are being put into batches
+    records: Sequence[Record] = ()  # of the user's sentences
+    subwords: Subwords | None = None
     stripped: set[int] = dataclasses.field(default_factory=set)  # such as language tags
+    given: dict[str, Any] = dataclasses.field(default_factory=dict)  # `inference_step_args`
+    for_batch: dict[str, Any] = dataclasses.field(default_factory=dict)  # its rows of those
 
 
 _call: ContextVar[_Call | None] = ContextVar("call", default=None)
 
 
 def install() -> None:
-    hub = GeneratorHubInterface
+    hub, bart = GeneratorHubInterface, BARTHubInterface
     hub.sample = _sample
     hub.generate = functools.partialmethod(_generate, hub.generate)
+    bart.generate = functools.partialmethod(_as_one_call, bart.generate)
     hub._build_batches = functools.partialmethod(_build_batches, hub._build_batches)
 
 
 def note_generator(generator: Any) -> None:
-    """Show the current call of `sample`, if there is one, the generator that it will use."""
+    """Show the current call, if there is one, the generator that it will use."""
     if (call := _call.get()) is None:
         return
     if any(call.records) and not isinstance(generator, BeamGenerator):
         raise UsageError("phrases to require or to avoid need the plugin's beam search")
     call.stripped |= getattr(generator, "symbols_to_strip_from_output", None) or set()
+
+
+@contextlib.contextmanager
+def _during(call: _Call) -> Iterator[_Call]:
+    previous = _call.set(call)
+    try:
+        yield call
+    finally:
+        _call.reset(previous)
 
 
 def _sample(hub: Any, sentences: Any, beam: int = 1, verbose: bool = False, **keywords: Any) -> Any:
@@ -69,7 +82,6 @@ def _sample(hub: Any, sentences: Any, beam: int = 1, verbose: bool = False, **ke
     # A subclass, such as BART's, adds its own symbols, and a language model's prompt may hold any.
     if _has_own_encoding(hub) or not all(hasattr(model, "encoder") for model in hub.models):
         sources = dict(enumerate(map(hub.encode, lines)))
-        call = _Call(records, subwords)
     else:
         encoder = LineEncoder(hub.task, subwords)
         start = [hub.src_dict.bos()] * bool(getattr(hub.cfg.task, "prepend_bos", False))
@@ -78,12 +90,9 @@ def _sample(hub: Any, sentences: Any, beam: int = 1, verbose: bool = False, **ke
             for number, line in enumerate(lines)
             if (tokens := encoder.source(line.strip())[1])
         }
-        call = _Call([encoder.with_phrases_spelt(records[each]) for each in sources], subwords)
-    previous = _call.set(call)
-    try:
+        records = list(map(encoder.with_phrases_spelt, records))
+    with _during(_Call(len(lines), [*sources], records, subwords)) as call:
         results = hub.generate([*sources.values()], beam, verbose, **keywords) if sources else []
-    finally:
-        _call.reset(previous)
     stripped = torch.tensor([*call.stripped - {hub.tgt_dict.eos()}], dtype=torch.long)
     best = (hypotheses[0]["tokens"].cpu() for hypotheses in results)
     texts = [hub.decode(tokens[~torch.isin(tokens, stripped)]) for tokens in best]
@@ -128,25 +137,70 @@ def _by_sentence(key: str, phrases: Any, count: int) -> Sequence[Any]:
     return phrases
 
 
+def _as_one_call(hub: Any, generate: Any, tokenized_sentences: Any, *more: Any, **how: Any) -> Any:
+    """Call `generate`, as part of the user's call if this is not that call itself."""
+    call, count = _call.get(), len(tokenized_sentences)
+    if call is None or len(call.numbers) != count:
+        call = _Call(count, range(count))
+    # BART's hub would leave its own prefix in the user's dictionary, for the next call to meet.
+    how["inference_step_args"] = dict(how.get("inference_step_args") or {})
+    with _during(call):
+        return generate(hub, tokenized_sentences, *more, **how)
+
+
 def _generate(hub: Any, generate: Any, *arguments: Any, **keywords: Any) -> Any:
-    if "avoid" in keywords or isinstance(keywords.get("constraints"), list | tuple):
+    named = GENERATE.bind(hub, *arguments, **keywords).arguments
+    del named["self"]
+    options = named.pop("kwargs", {})
+    if "avoid" in options or isinstance(options.get("constraints"), list | tuple):
         raise UsageError("phrases are text, so they go to the hub's translate() or sample()")
     # Someone else's task may read any keyword.
     if type(hub.task).__module__.startswith(("fairseq.", "fairseq_plugin.")):
-        for name in keywords.keys() - HEEDED:
-            warn(f"{name}: no effect in the hub")
-    return generate(hub, *arguments, **keywords)
+        for name in options:
+            is_option = name in GenerationOptions.__dataclass_fields__
+            if not (is_option and scope_of(name).covers(Where.HUB)):
+                warn(f"{name}: no effect in the hub")
+    if any(options.get(name) == value for name, value in STOCK_LIMIT.items()):
+        options["length_limit"] = "fixed"
+    sentences = named.pop("tokenized_sentences")
+    if torch.is_tensor(sentences) and sentences.dim() == 1:  # fairseq would drop some arguments.
+        return _generate(hub, generate, sentences.unsqueeze(0), **named, **options)[0]
+    return _as_one_call(hub, functools.partial(_by_row, generate), sentences, **named, **options)
+
+
+def _by_row(generate: Any, hub: Any, sentences: Any, **keywords: Any) -> Any:
+    """Call fairseq's `generate` with arguments that `_batches` fits to each batch."""
+    call = _call.get()
+    assert call is not None
+    numbers, call.for_batch = call.numbers, keywords["inference_step_args"]
+    call.given = {
+        key: rows for key in ROW_ARGUMENTS if (rows := call.for_batch.get(key)) is not None
+    }
+    for key, rows in call.given.items():
+        if len(rows) not in (call.count, len(numbers), 1):
+            raise UsageError(f"{key} has {len(rows)} row(s) for {call.count} sentence(s)")
+    if allowed := keywords.get("prefix_allowed_tokens_fn"):
+        keywords["prefix_allowed_tokens_fn"] = lambda row, tokens: allowed(numbers[row], tokens)
+    try:
+        return generate(hub, sentences, **keywords)
+    finally:
+        call.given = {}
 
 
 def _build_batches(hub: Any, build: Any, *arguments: Any, **keywords: Any) -> Any:
     batches, call = build(hub, *arguments, **keywords), _call.get()
-    return _with_records(batches, call) if call and any(call.records) else batches
+    return _batches(batches, call) if call else batches
 
 
-def _with_records(batches: Any, call: _Call) -> Iterator[dict[str, Any]]:
-    records = call.records
+def _batches(batches: Any, call: _Call) -> Iterator[dict[str, Any]]:
+    numbers = call.numbers
     for batch in batches:
-        # BART's hub batches each batch again, and numbers its rows anew.
-        call.records = [records[number] for number in batch["id"].tolist()]
-        yield batch | {"records": call.records, "subwords": call.subwords}
-    call.records = records
+        rows = batch["id"].tolist()
+        call.numbers = own = [numbers[row] for row in rows]
+        for key, given in call.given.items():
+            chosen = own if len(given) == call.count else [row % len(given) for row in rows]
+            call.for_batch[key] = given[chosen]
+        if any(call.records):
+            batch |= {"records": [call.records[each] for each in own], "subwords": call.subwords}
+        yield batch | {"names": [f"sentence {number}" for number in own]}
+    call.numbers = numbers

@@ -9,17 +9,27 @@ import functools
 from typing import Any
 
 from fairseq import tasks
+from fairseq.iterative_refinement_generator import IterativeRefinementGenerator
 from fairseq.sequence_generator import SequenceGenerator
+from fairseq.sequence_scorer import SequenceScorer
 
-from fairseq_plugin.engine import samples
+from fairseq_plugin.engine import locks, samples
 from fairseq_plugin.errors import UsageError
 from fairseq_plugin.generators import registry, reranking
+from fairseq_plugin.generators.base import Generator
 from fairseq_plugin.generators.stock import mend_ngram_blocking
 from fairseq_plugin.generators.summary import summary
-from fairseq_plugin.hooks import flags, hub
+from fairseq_plugin.hooks import hub
 from fairseq_plugin.loading import checkpoints
-from fairseq_plugin.notices import notice
+from fairseq_plugin.notices import notice, warn
 from fairseq_plugin.options import GenerationOptions
+from fairseq_plugin.options.scopes import Where
+
+STOCK_KINDS = {
+    SequenceGenerator: Where.SEARCH,
+    IterativeRefinementGenerator: Where.REFINEMENT,
+    SequenceScorer: Where.SCORING,
+}
 
 
 def install() -> None:
@@ -39,18 +49,19 @@ def build_generator(
     models: Any,
     args: Any,
     *more: Any,
-    caller: registry.Caller | None = None,
+    context: registry.Context | None = None,
     **kwargs: Any,
 ) -> Any:
-    options, caller = GenerationOptions.read(args), caller or registry.Caller()
+    options, context = GenerationOptions.read(args), context or registry.Context()
+    locks.exclusive(models)  # Models that are first seen together share one lock.
     reranker: reranking.Reranker | None = None
     if options.iter_decode_with_external_reranker:
         if len(models) < 2:
             raise UsageError("--iter-decode-with-external-reranker needs a last model in --path")
         *models, last = models
-        reranker = reranking.ModelReranker(last, task.target_dictionary, options, caller)
+        reranker = reranking.ModelReranker(last, task.target_dictionary, options, context)
     elif options.rerank_mbr:
-        reranker = reranking.BayesRiskReranker(task.target_dictionary, caller.subwords)
+        reranker = reranking.BayesRiskReranker(task.target_dictionary, context.subwords)
     if len(set(map(samples.is_refined, models))) > 1:
         raise UsageError(
             "autoregressive and non-autoregressive models cannot form an ensemble: "
@@ -77,15 +88,27 @@ def build_generator(
             stock.lm_weight = options.lm_weight
         return stock
 
-    request = registry.GeneratorRequest(task, models, options, build_stock, caller)
+    request = registry.GeneratorRequest(task, models, options, build_stock, context)
     is_training = any(model.training for model in models)  # and so may not be on its device yet
     name, generator = registry.build(request)
     if not is_training:
         notice(summary(name, generator, request))
-    flags.warn_of_unused(options, generator)
+    _warn_of_unused(options, generator)
     hub.note_generator(generator)
     if reranker is None:
         return generator
     if getattr(generator, "beam_size", 1) < 2:
         raise UsageError("nothing to rerank: this model and these flags give one hypothesis")
-    return reranking.RerankedGenerator(generator, reranker, options.rerank_weight)
+    return reranking.RerankedGenerator(generator, models, reranker, options.rerank_weight)
+
+
+def _warn_of_unused(options: GenerationOptions, generator: Any) -> None:
+    stock = (kind for base, kind in STOCK_KINDS.items() if isinstance(generator, base))
+    options.warn_of_unused(
+        generator.kind if isinstance(generator, Generator) else next(stock, None)
+    )
+    if isinstance(generator, SequenceGenerator):
+        if options.nbest > (size := generator.beam_size):
+            warn(f"--nbest {options.nbest}: a beam of {size} gives no more than that")
+        if options.eos_token and generator.tgt_dict[generator.eos] != options.eos_token:
+            warn("--eos-token: no effect on this task")

@@ -19,6 +19,7 @@ from fairseq_plugin.loading import bart_task, checkpoints, folders, speech_check
 from fairseq_plugin.notices import warn
 from fairseq_plugin.options import GenerationOptions
 from fairseq_plugin.options.fields import flag
+from fairseq_plugin.text.subwords import Subwords
 
 
 class LoadedModels:
@@ -61,6 +62,10 @@ class LoadedModels:
         self.max_positions = utils.resolve_max_positions(
             self.task.max_positions(), *(model.max_positions() for model in self.models)
         )
+
+    def subwords(self) -> Subwords:
+        with as_usage_error("cannot set up the text processing"):
+            return Subwords.of(self.cfg, self.task)
 
     def _set_up_task(self, folder: str | None) -> None:
         cfg, checkpoint = self.cfg, checkpoints.peek(self.cfg)

@@ -13,7 +13,7 @@ from fairseq_plugin.options.fields import choice, flag, option
 
 @dataclass
 class Extensions(FairseqDataclass):
-    source_factor_combine: str = choice("how factors join their word", "sum", "concat")
+    source_factor_combine: str = choice("how factors join their word", "sum concat")
     source_factor_dim: int = option(8, "the width of each concatenated source factor")
     relative_position_buckets: int = option(0, "use T5's attention bias, with this many buckets")
     relative_position_max_distance: int = option(128, "longer distances share the last bucket")
@@ -21,7 +21,7 @@ class Extensions(FairseqDataclass):
     adaptive_input_divisor: float = option(4.0, "each band is this many times narrower")
     adaptive_input_dim: int = option(0, "the first band's width (default: the model's)")
     learned_positions: int = option(0, "learn a table of this many positions, on both sides")
-    position_mode: str = choice("what happens past the table's end", "raise", "clip", "wrap")
+    position_mode: str = choice("what happens past the table's end", "raise clip wrap")
     length_ratio_head: bool = option(False, "predict the target's length over the source's")
 
 

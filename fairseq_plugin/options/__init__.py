@@ -3,50 +3,70 @@
 import dataclasses
 import math
 import re
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from fairseq.dataclass.configs import GenerationConfig
 
 from fairseq_plugin.errors import UsageError
-from fairseq_plugin.options.fields import choice, flag
+from fairseq_plugin.notices import warn
+from fairseq_plugin.options.fields import choice, flag, option
 from fairseq_plugin.options.guided import GuidedOptions
 from fairseq_plugin.options.job import JobOptions
+from fairseq_plugin.options.scopes import FAIRSEQ_SCOPES, ON_FRAMES, Scope, Where
 from fairseq_plugin.options.speech import SpeechOptions
 
 WIDEST_BEAM = 10_000  # this many hypotheses of 32,000 words have over a gigabyte of logits
 MOST_ITERATIONS = 10_000
+RERANKED = (Where.SEARCH, Where.REFINEMENT, Where.CTC_SEARCH)
+STOCK_LIMIT = {"max_len_a": 0, "max_len_b": 200}
 
 
 @dataclass
 class GenerationOptions(SpeechOptions, JobOptions, GuidedOptions, GenerationConfig):
-    generator: str = field(
-        default="auto",
-        metadata={
-            "help": "what decodes: auto, beam, greedy, score, refine, ctc, logprobs or stock"
-        },
+    generator: str = option(
+        "auto", "what decodes: auto, beam, greedy, score, refine, ctc, logprobs or stock"
     )
-    engine: str = choice("what computes the models' steps", "auto", "fast", "generic")
-    quantize: str = choice("round the fast engine's weights, on a CPU", "none", "int8")
-    ensemble_mode: str = choice("what an ensemble averages", "probs", "logprobs")
-    ensemble_weights: Any = field(
-        default=None,
-        metadata={"help": "one number for each model in --path, such as 2,1 (default: equal)"},
+    engine: str = choice(
+        "what computes the models' steps", "auto fast generic", is_beyond_stock=True
     )
-    length_beam: str = choice("which lengths refinement tries", "window", "likeliest")
-    rerank_mbr: bool = field(
-        default=False, metadata={"help": "rerank hypotheses by minimum Bayes risk under chrF"}
+    quantize: str = choice(
+        "round the fast engine's weights, on a CPU",
+        "none int8",
+        Where.SEARCH,
+        Where.SCORING,
+        *ON_FRAMES,
+        is_beyond_stock=True,
     )
-    rerank_weight: float = field(
-        default=1.0,
-        metadata={"help": "the reranker's share of a score, from 0 to 1; the rest is the model's"},
+    ensemble_mode: str = choice("what an ensemble averages", "probs logprobs", is_beyond_stock=True)
+    ensemble_weights: Any = option(
+        None,
+        "one number for each model in --path, such as 2,1 (default: equal)",
+        is_beyond_stock=True,
     )
-    for_validation: bool = field(
-        default=False,
-        metadata={"help": "in Python, the greedy generator's `decode` returns log-probabilities"},
+    length_limit: str = choice(
+        "whether it grows with the source, unless --max-len-a or --max-len-b is given",
+        "auto fixed",
+        Where.SEARCH,
     )
-    no_cuda_graph: bool = field(
-        default=False, metadata={"help": "on a GPU, launch each step instead of replaying a graph"}
+    length_beam: str = choice(
+        "which lengths refinement tries", "window likeliest", Where.REFINEMENT, is_beyond_stock=True
+    )
+    rerank_mbr: bool = option(
+        False, "rerank hypotheses by minimum Bayes risk under chrF", *RERANKED
+    )
+    rerank_weight: float = option(
+        1.0, "the reranker's share of a score, from 0 to 1; the rest is the model's", *RERANKED
+    )
+    for_validation: bool = option(
+        False,
+        "in Python, the greedy generator's `decode` returns log-probabilities",
+        Where.SEARCH,
+        needs="generator",
+    )
+    no_cuda_graph: bool = option(
+        False, "on a GPU, launch each step instead of replaying a graph", Where.SEARCH
     )
 
     @classmethod
@@ -55,8 +75,15 @@ class GenerationOptions(SpeechOptions, JobOptions, GuidedOptions, GenerationConf
         names = (each.name for each in dataclasses.fields(cls))
         given = {name: getattr(arguments, name, None) for name in names}
         options = cls(**{name: value for name, value in given.items() if value is not None})
+        if not hasattr(arguments, "length_limit"):  # Such a namespace holds only what was chosen.
+            options.note_given([name for name in STOCK_LIMIT if given[name] is not None])
         options.check()
         return options
+
+    def note_given(self, names: Collection[str]) -> None:
+        """Keep a length limit that the user named, though it equals the default."""
+        if any(name in names for name in STOCK_LIMIT) and not self.changed(*STOCK_LIMIT):
+            self.length_limit = "fixed"
 
     @property
     def reranks(self) -> bool:
@@ -71,6 +98,41 @@ class GenerationOptions(SpeechOptions, JobOptions, GuidedOptions, GenerationConf
         """Return the flags, among these fields, that are not at their defaults."""
         fields = self.__dataclass_fields__
         return [flag(name) for name in names if getattr(self, name) != fields[name].default]
+
+    def in_use(self) -> Iterator[tuple[str, Scope]]:
+        """Yield the name and the scope of each option that is not at its default."""
+        for name, each in self.__dataclass_fields__.items():
+            if getattr(self, name) != each.default:
+                yield name, scope_of(name)
+
+    def unused(self, *places: Where) -> list[str]:
+        """Return the flags in use that apply in none of these places, which share an aspect."""
+        return sorted(flag(name) for name, scope in self.in_use() if not scope.covers(*places))
+
+    def beyond_stock(self, *tolerated: str) -> list[str]:
+        """Return the flags in use that fairseq's own generators lack."""
+        ours = (name for name, scope in self.in_use() if scope.is_beyond_stock)
+        return [flag(name) for name in ours if name not in tolerated]
+
+    def warn_of_unused(self, generator: Where | None) -> None:
+        """Name the options that have no effect on this kind of generator, or on each other."""
+        unused = self.unused(generator) if generator else []
+        if generator and unused:
+            warn(f"{', '.join(unused)}: no effect {generator.words}")
+        for name, scope in self.in_use():
+            if scope.needs and not self.changed(scope.needs):
+                warn(f"{flag(name)}: no effect without {flag(scope.needs)}")
+            elif (others := self.changed(*scope.overridden_by)) and flag(name) not in unused:
+                warn(f"{flag(name)}: no effect with {others[0]}")
+        ranking = self.changed("lenpen", "length_penalty_beta", "brevity_penalty_type")
+        if ranking and self.search_style == "caffe2":
+            warn(
+                f"{', '.join(ranking)}: no effect in Caffe2's search, which ranks by the plain sum"
+            )
+        if self.no_early_stop:
+            warn("--no-early-stop: no effect, as in fairseq")
+        if self.changed("rerank_weight") and not self.reranks:
+            warn("--rerank-weight: no effect without a reranker")
 
     def check(self) -> None:
         for each in dataclasses.fields(self):
@@ -118,9 +180,11 @@ class GenerationOptions(SpeechOptions, JobOptions, GuidedOptions, GenerationConf
             raise UsageError(
                 f"--beam {self.beam} is not a multiple of --diverse-beam-groups {groups}"
             )
-        truncations = ("sampling_topk", "sampling_topp", "sampling_epsilon")
-        if not self.sampling and (flags := self.changed(*truncations)):
-            raise UsageError(f"{flags[0]} needs --sampling")
+        for name, scope in self.in_use():
+            if scope.requires and getattr(self, scope.requires[0]) != scope.requires[1]:
+                other, value = scope.requires
+                needed = flag(other) if value is True else f"{flag(other)} {value}"
+                raise UsageError(f"{flag(name)} needs {needed}")
         self.check_guided()
         self.check_job()
         self.check_speech()
@@ -150,3 +214,9 @@ class GenerationOptions(SpeechOptions, JobOptions, GuidedOptions, GenerationConf
         if not (min(weights) >= 0 and 0 < sum(weights) < math.inf):
             raise UsageError("--ensemble-weights must be finite, not negative, and not all zero")
         return tuple(weight / sum(weights) for weight in weights)
+
+
+def scope_of(name: str) -> Scope:
+    declared = GenerationOptions.__dataclass_fields__.get(name)
+    own = declared and declared.metadata.get("scope")
+    return own or FAIRSEQ_SCOPES.get(name, Scope())  # A fork of fairseq may have more options.

@@ -3,15 +3,21 @@
 from dataclasses import field
 from typing import Any
 
-
-def option(default: Any, text: str) -> Any:
-    return field(default=default, metadata={"help": text})
+from fairseq_plugin.options.scopes import Scope, Where
 
 
-def choice(text: str, *choices: str) -> Any:
+def option(default: Any, text: str, *places: Where, **scope: Any) -> Any:
+    """Declare an option. The arguments after its help are the fields of its `Scope`."""
+    return field(default=default, metadata={"help": text, "scope": Scope(places, **scope)})
+
+
+def choice(text: str, choices: str, *places: Where, **scope: Any) -> Any:
+    """Declare an option with a few values, given with spaces between. The first is the default."""
     # Checked in `check`, where the hub's arguments pass too, and argparse's usage page does not.
-    text = f"{text}: {', '.join(choices)} (default: {choices[0]})"
-    return field(default=choices[0], metadata={"help": text, "choices": choices})
+    values = choices.split()
+    text = f"{text}: {', '.join(values)} (default: {values[0]})"
+    metadata = {"help": text, "choices": values, "scope": Scope(places, **scope)}
+    return field(default=values[0], metadata=metadata)
 
 
 def flag(name: str) -> str:

@@ -1,37 +1,57 @@
 """Options for files in and out, scoring and resuming."""
 
-import dataclasses
 from dataclasses import dataclass
 from typing import Any, Optional
 
 from fairseq_plugin.errors import UsageError
 from fairseq_plugin.formats.streams import STANDARD_OUTPUT, split_compression
 from fairseq_plugin.options.fields import choice, flag, option
+from fairseq_plugin.options.scopes import JOB, OUR_ENTRIES, WORDS, Where
 
+PYTHON = (Where.LOAD, Where.CALL)
 WRITTEN = ("output_file", "report_file", "plot_attention", "lattice_file")
 
 
 @dataclass
 class JobOptions:
     input_file: Optional[str] = option(
-        None, "text or JSON Lines to translate: a file, which may be compressed, or -"
+        None, "text or JSON Lines to translate: a file, which may be compressed, or -", *JOB, *WORDS
     )
-    input_format: str = choice("how to read it; auto goes by the name", "auto", "text", "jsonl")
-    reference_file: Any = option(None, "a reference for each line; repeat the flag for several")
-    num_refs: int = option(0, "the references on each line of one file, with tabs between them")
-    output_file: Optional[str] = option(None, "where line N answers line N of the input")
+    input_format: str = choice(
+        "how to read it; auto goes by the name", "auto text jsonl", *JOB, Where.TEXT
+    )
+    reference_file: Any = option(
+        None, "a reference for each line; repeat the flag for several", *JOB, *WORDS
+    )
+    num_refs: int = option(
+        0, "the references on each line of one file, with tabs between them", *JOB
+    )
+    output_file: Optional[str] = option(None, "where line N answers line N of the input", *JOB)
     output_format: str = choice(
         "how to write it; auto goes by the name, and ctm is for speech",
-        *("auto", "text", "jsonl", "ctm"),
+        "auto text jsonl ctm",
+        *JOB,
+        Where.PLAIN,
+        Where.JSON,
     )
-    token_scores: bool = option(False, "add each token and its score to JSON output")
-    truncate_input: bool = option(False, "cut a line that is too long for the model")
-    window_lines: int = option(5000, "lines that are sorted by length, and saved, together")
-    resume: bool = option(False, "continue the run that was writing --output-file, if there is one")
-    chrf: bool = option(False, "also score with sacreBLEU's chrF")
-    ter: bool = option(False, "also score with sacreBLEU's TER")
-    report_file: Optional[str] = option(None, "write the scores and the speed here, as JSON")
-    plot_attention: Optional[str] = option(None, "a folder for pictures of the attention")
+    token_scores: bool = option(
+        False, "add each token and its score to JSON output", *JOB, *PYTHON, Where.JSON
+    )
+    truncate_input: bool = option(
+        False, "cut a line that is too long for the model", *OUR_ENTRIES, Where.TEXT
+    )
+    window_lines: int = option(
+        5000, "lines that are sorted by length, and saved, together", *JOB, *PYTHON
+    )
+    resume: bool = option(
+        False, "continue the run that was writing --output-file, if there is one", *JOB
+    )
+    chrf: bool = option(False, "also score with sacreBLEU's chrF", *JOB)
+    ter: bool = option(False, "also score with sacreBLEU's TER", *JOB)
+    report_file: Optional[str] = option(None, "write the scores and the speed here, as JSON", *JOB)
+    plot_attention: Optional[str] = option(
+        None, "a folder for pictures of the attention", *JOB, Where.LOAD, *WORDS
+    )
 
     @property
     def reference_files(self) -> list[str]:
@@ -60,11 +80,6 @@ class JobOptions:
     @property
     def writes_to_stdout(self) -> bool:
         return self.writes_lines and self.output_file in (None, *STANDARD_OUTPUT)
-
-    def job_flags(self) -> list[str]:
-        """Return the flags of this group that are in use, which only fairseq-generate heeds."""
-        fields = dataclasses.fields(JobOptions)
-        return [flag(each.name) for each in fields if getattr(self, each.name) != each.default]
 
     def check_job(self) -> None:
         if self.window_lines < 1:

@@ -7,9 +7,8 @@ from fairseq_plugin.errors import UsageError
 from fairseq_plugin.formats.streams import is_stream
 from fairseq_plugin.notices import warn
 from fairseq_plugin.options import GenerationOptions
+from fairseq_plugin.options.scopes import Where
 from fairseq_plugin.pipeline.sharding import Ranks
-
-ONLY_IN_JSON = ("print_alignment", "print_step", "retain_iter_history")
 
 
 def check_job(cfg: Any, options: GenerationOptions, ranks: Ranks, is_ordered: bool) -> None:
@@ -20,19 +19,15 @@ def check_job(cfg: Any, options: GenerationOptions, ranks: Ranks, is_ordered: bo
         if is_stream(path) and (options.resume or ranks.size > 1):
             reader = "--resume" if options.resume else "torchrun"
             raise UsageError(f"{reader} needs {flag} to be a file, and {path} is a stream")
-    unused = {}
-    if not options.writes_lines:
-        names = ["output_format", "token_scores", *["window_lines"] * (not is_ordered)]
-        unused["without --output-file"] = options.changed(*names)
-    elif not options.writes_json:
-        names = ["token_scores"]
-        if not prints_fairseqs_lines(cfg, options):
-            # Sampling requires --nbest, and a reranker chooses among the samples.
-            names += ["score_reference", *["nbest"] * (not options.sampling), *ONLY_IN_JSON]
-        unused["on text output: pass --output-format jsonl"] = options.changed(*names)
-    for where, flags in unused.items():
-        if flags:
-            warn(f"{', '.join(flags)}: no effect {where}")
+    own = Where.JSON if options.writes_json else Where.PLAIN if options.writes_lines else Where.LOG
+    unused = options.unused(own, Where.LOG if prints_fairseqs_lines(cfg, options) else own)
+    if options.sampling:  # It requires --nbest, and a reranker chooses among the samples.
+        unused = [each for each in unused if each != "--nbest"]
+    if not is_ordered:
+        unused += options.changed("window_lines")
+    if unused:
+        advice = ": pass --output-format jsonl" if own is Where.PLAIN else ""
+        warn(f"{', '.join(unused)}: no effect {own.words}{advice}")
 
 
 def prints_fairseqs_lines(cfg: Any, options: GenerationOptions) -> bool:

@@ -1,12 +1,19 @@
-"""Which source and which writers the flags choose. A new kind of either is added here."""
+"""Which source, metrics and writers the flags choose. A new kind of any is added here."""
 
+import logging
 from typing import Any
 
 from fairseq_plugin.formats.atomic import refuse_to_overwrite
+from fairseq_plugin.formats.shards import Shard
+from fairseq_plugin.loading.models import LoadedModels
 from fairseq_plugin.options import GenerationOptions
 from fairseq_plugin.pipeline import settings
+from fairseq_plugin.pipeline.inference import Inference
+from fairseq_plugin.pipeline.log import logger
+from fairseq_plugin.pipeline.metrics import ErrorRate, Metrics, scoring_name
 from fairseq_plugin.pipeline.sharding import Ranks
 from fairseq_plugin.pipeline.sources import Source, audio
+from fairseq_plugin.pipeline.sources.audio import loading as speech_loading
 from fairseq_plugin.pipeline.sources.binarised import OrderedSubset, SortedSubset
 from fairseq_plugin.pipeline.sources.text import TextFile
 from fairseq_plugin.pipeline.writers import Writer
@@ -16,6 +23,7 @@ from fairseq_plugin.pipeline.writers.lattices import LatticeWriter
 from fairseq_plugin.pipeline.writers.plots import PlotWriter
 from fairseq_plugin.pipeline.writers.text import OutputFile, TextWriter
 from fairseq_plugin.pipeline.writers.transcripts import CtmWriter, TranscriptWriter
+from fairseq_plugin.text.subwords import Subwords
 
 
 def source_kind(cfg: Any, options: GenerationOptions, ranks: Ranks) -> type[Source]:
@@ -25,6 +33,29 @@ def source_kind(cfg: Any, options: GenerationOptions, ranks: Ranks) -> type[Sour
         return TextFile
     is_ordered = options.writes_lines or options.reference_files or ranks.size > 1
     return OrderedSubset if is_ordered else SortedSubset
+
+
+def load(cfg: Any, logger: logging.Logger, is_speech: bool) -> tuple[LoadedModels, Subwords]:
+    if is_speech:
+        return speech_loading.load(cfg, logger)
+    loaded = LoadedModels(cfg, logger)
+    return loaded, loaded.subwords()
+
+
+def open_source(kind: type[Source], cfg: Any, shard: Shard) -> Source:
+    """Load fairseq-generate's models, and return the source that feeds them."""
+    loaded, subwords = load(cfg, logger, kind is audio.Utterances)
+    fusion = {"lm_model": loaded.lm, "lm_weight": loaded.options.lm_weight}
+    return kind(Inference(loaded, cfg.generation, subwords, extra_gen_cls_kwargs=fusion), shard)
+
+
+def metrics_of(source: Source) -> Metrics:
+    cfg, options = source.loaded.cfg, source.options
+    if not isinstance(source, audio.Utterances):
+        return Metrics(cfg, options, source.detokenizer, references=source.reference_count)
+    rates = [ErrorRate("WER", str.split), ErrorRate("CER", str)] if source.corpus.references else []
+    is_asked = scoring_name(cfg) != "bleu" or options.sacrebleu
+    return Metrics(cfg, options, source.detokenizer, rates, has_main=is_asked)
 
 
 def file_writers(cfg: Any, options: GenerationOptions, kind: type[Source]) -> list[Writer]:

@@ -1,6 +1,7 @@
 """From a hypothesis's tokens to the strings that are printed and scored."""
 
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,34 +11,32 @@ from fairseq.data import Dictionary, data_utils
 
 from fairseq_plugin.errors import UsageError
 from fairseq_plugin.formats.lines import numbered_lines
-from fairseq_plugin.hooks.decoder import Decoder
+from fairseq_plugin.pipeline.inference import Inference
 from fairseq_plugin.pipeline.items import Item
+from fairseq_plugin.search.hypothesis import Hypothesis
 from fairseq_plugin.text import alignment
 from fairseq_plugin.text.lines import find_prefix
-from fairseq_plugin.text.subwords import Subwords
-
-Hypothesis = dict[str, Any]
 
 NO_REPLACEMENT_FILE = ("", "@@ ")  # what argparse stores for a bare --replace-unk
 
 
 class Detokenizer:
-    def __init__(self, decoder: Decoder, subwords: Subwords):
-        task, generator = decoder.loaded.task, decoder.generator
+    def __init__(self, inference: Inference):
+        task, generator = inference.loaded.task, inference.generator
         try:
             self.source_dictionary: Any = getattr(task, "source_dictionary", None)
         except NotImplementedError:
             self.source_dictionary = None
         self.target_dictionary = task.target_dictionary
         self.pad = self.target_dictionary.pad()
-        self.subwords = subwords
+        self.subwords = inference.subwords
         stripped = getattr(generator, "symbols_to_strip_from_output", None)
         self.stripped = {getattr(generator, "eos", None)} if stripped is None else stripped
-        self.replacements = _read_replacements(decoder.options.replace_unk)
+        self.replacements = _read_replacements(inference.options.replace_unk)
         self.tidies_spaces = False  # letters can spell several spaces in a row
 
-    def source(self, padded: np.ndarray) -> str:
-        tokens = padded[padded != self.pad].tolist()
+    def source(self, padded: Sequence[int]) -> str:
+        tokens = [token for token in padded if token != self.pad]
         return _string(self.source_dictionary, tokens, self.subwords.post_process)
 
     def target(self, tokens: list[int], escape_unk: bool = False) -> str:
@@ -52,27 +51,18 @@ class Detokenizer:
 class Answer:
     """An item and its hypotheses, best first. It has none if it was blank, skipped or bad."""
 
-    __slots__ = ("_output", "detokenizer", "hypotheses", "item", "seconds", "source")
+    __slots__ = ("_output", "detokenizer", "has_failed", "hypotheses", "item")
 
-    def __init__(
-        self,
-        item: Item,
-        hypotheses: list[Hypothesis],
-        source: np.ndarray | None,
-        detokenizer: Detokenizer,
-        seconds: float = 0.0,
-    ):
-        self.item, self.hypotheses, self.detokenizer = item, hypotheses, detokenizer
-        self.source = source  # its tokens, with the batch's padding; None for speech
-        self.seconds = seconds  # its share of the batch's time
-        self._output: str | None = None
+    def __init__(self, item: Item, detokenizer: Detokenizer):
+        self.item, self.hypotheses, self.detokenizer = item, item.hypotheses, detokenizer
+        self.has_failed = item.error is not None and not item.is_skipped
+        self._output = item.given_output
 
     @property
     def output(self) -> str:
         """The best hypothesis, detokenised."""
         if self._output is None:
-            best = self.words(self.hypotheses[0]) if self.hypotheses else None
-            self._output = "" if best is None else self.detokenizer.decode(best)
+            self._output = self.text(self.hypotheses[0]) if self.hypotheses else ""
         return self._output
 
     @property
@@ -81,24 +71,24 @@ class Answer:
         output = self.output
         return " ".join(output.splitlines()) if "\n" in output or "\r" in output else output
 
+    def text(self, hypothesis: Hypothesis) -> str:
+        return self.detokenizer.decode(self.words(hypothesis))
+
     def words(self, hypothesis: Hypothesis) -> str:
         """Return the hypothesis as on an `H-` line, before `--bpe` and `--tokenizer` are undone."""
-        if "error" in hypothesis:
-            return ""
-        if "text" in hypothesis:  # a lexicon's words need not be their tokens joined
-            return hypothesis["text"]
-        detokenizer, tokens = self.detokenizer, hypothesis["tokens"].tolist()
+        if hypothesis.text is not None:
+            return hypothesis.text
+        detokenizer, tokens = self.detokenizer, hypothesis.tokens.tolist()
         if detokenizer.replacements is None and not self.item.hidden_prefix:
             return detokenizer.target(tokens)
         return self._joined(self._pieces(hypothesis))
 
     def factors(self, hypothesis: Hypothesis, decoded: bool = False) -> list[list[str]]:
         """Return each factor's value for each word, which is that of the word's first subword."""
-        streams = hypothesis.get("factors")
-        if not streams or "error" in hypothesis:
+        if not (streams := hypothesis.factor_symbols):
             return []
         # A path of Caffe2's search may go on after an EOS, which has no factors.
-        is_word = (hypothesis["tokens"] != self.detokenizer.target_dictionary.eos()).tolist()
+        is_word = (hypothesis.tokens != self.detokenizer.target_dictionary.eos()).tolist()
         pieces = list(itertools.compress(self._pieces(hypothesis), is_word))
         firsts = list[int]()
         for position in range(len(streams[0])):
@@ -118,7 +108,7 @@ class Answer:
 
     def _pieces(self, hypothesis: Hypothesis) -> list[str]:
         """Return each token's text. A language tag's is empty."""
-        detokenizer, tokens = self.detokenizer, hypothesis["tokens"].tolist()
+        detokenizer, tokens = self.detokenizer, hypothesis.tokens.tolist()
         known, replacements = detokenizer.target_dictionary, detokenizer.replacements
         hidden = {known.bos(), known.pad(), known.eos(), *detokenizer.stripped}
         pieces = ["" if token in hidden else known[token] for token in tokens]
@@ -132,8 +122,8 @@ class Answer:
 
     def _aligned_words(self, hypothesis: Hypothesis) -> list[tuple[int, str]]:
         """Return each target position, with the source word that it attends to most."""
-        attention, known = hypothesis.get("attention"), self.detokenizer.source_dictionary
-        if self.source is None or attention is None or not attention.numel():
+        attention, known = hypothesis.attention, self.detokenizer.source_dictionary
+        if (source := self.item.source) is None or attention is None:
             raise UsageError("--replace-unk needs a text model that reports its attention")
         unprinted = (known.bos(), known.pad(), known.eos())
         # In text, though not in a binarised subset, a literal `</s>` became an unknown token.
@@ -143,11 +133,11 @@ class Answer:
         unknown = (word for word in words if known.index(word) in lost)
         source_words = [
             next(unknown, known.unk_word) if token == known.unk() else known[token]
-            for token in self.source.tolist()
+            for token in source
             if token not in unprinted
         ]
-        tokens = hypothesis["tokens"].cpu().numpy()
-        pairs = alignment.hard(attention.float().cpu().numpy(), self.source, tokens, unprinted)
+        tokens = hypothesis.tokens
+        pairs = alignment.hard(attention, np.asarray(source), tokens, unprinted)
         positions = np.flatnonzero(~np.isin(tokens, unprinted)).tolist()
         return [(positions[word], source_words[index]) for index, word in pairs]
 

@@ -24,7 +24,7 @@ from fairseq_plugin.pipeline import checks, choice, resume, settings
 from fairseq_plugin.pipeline.log import LogFile, log_path, open_log
 from fairseq_plugin.pipeline.metrics import ADDED, scoring_name
 from fairseq_plugin.pipeline.progress import Progress, ShownProgress
-from fairseq_plugin.pipeline.run import refuse_failures, run
+from fairseq_plugin.pipeline.run import run, summarise
 from fairseq_plugin.pipeline.sharding import join_ranks, shard_of
 from fairseq_plugin.pipeline.writers.log_lines import LogWriter, write_log
 from fairseq_plugin.pipeline.writers.scores import ScoreWriter
@@ -37,7 +37,7 @@ class Job:
         """`configs` are the files that `cfg` was read from, which no output may replace."""
         self.configs = list(configs)
         self.ranks = join_ranks(cfg)
-        self.kind: Any = choice.source_kind(cfg, GenerationOptions.read(cfg.generation), self.ranks)
+        self.kind = choice.source_kind(cfg, GenerationOptions.read(cfg.generation), self.ranks)
         self.kind.complete_flags(cfg)
         self.cfg, self.options = cfg, GenerationOptions.read(cfg.generation)
         self.writers = choice.file_writers(cfg, self.options, self.kind)
@@ -57,9 +57,9 @@ class Job:
             self.shard = shard_of(cfg)
             if is_first and (output := self._output()):
                 resume.check_side_files(output, self.shard)
-            self.source = self.kind(cfg, self.shard)
+            self.source = choice.open_source(self.kind, cfg, self.shard)
             refuse_to_overwrite(self._written(), self._read())
-            self.metrics = self.source.build_metrics()
+            self.metrics = choice.metrics_of(self.source)
             self.writers.append(ScoreWriter(options, self.metrics))
             if checks.prints_fairseqs_lines(cfg, options):
                 self.writers.append(LogWriter(options, log))
@@ -70,7 +70,7 @@ class Job:
             if is_first:
                 begin()
                 self._finish(log)
-        refuse_failures(self.totals, self.source.unit)
+        summarise(self.totals, self.source.unit)
 
     def report(self) -> dict[str, Any]:
         totals = self.totals
@@ -109,7 +109,7 @@ class Job:
                     progress = ShownProgress(self.cfg, size, source.unit, begin)
                     stack.callback(progress.close)
                 seed = (self.cfg.common.seed or 0) if source.is_ordered else None
-                self.totals = run(source, source.decoder, writers, ranks, journal, progress, seed)
+                self.totals = run(source, writers, ranks, journal, progress, seed)
             if ranks.rank == 0 and (output := self._output()):
                 self._label(output, job, is_finished)
 

@@ -1,17 +1,18 @@
-"""The one loop: a source's windows go through the decoder, and come back to the writers."""
+"""The one loop: a source's windows are submitted, and come back to the writers in order."""
 
 import logging
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from typing import Any, Generic, TypeVar
 
 from fairseq import utils
 
+from fairseq_plugin.engine.memory import is_out_of_memory
+from fairseq_plugin.engine.submission import Submission
 from fairseq_plugin.errors import UsageError
 from fairseq_plugin.formats.journal import Counts, Journal, Window
-from fairseq_plugin.hooks.decoder import Call, Decoder
 from fairseq_plugin.pipeline.detokenizer import Answer
-from fairseq_plugin.pipeline.items import Batch, Item
+from fairseq_plugin.pipeline.items import Item
 from fairseq_plugin.pipeline.progress import Progress
 from fairseq_plugin.pipeline.sharding import Ranks
 from fairseq_plugin.pipeline.sources import Source
@@ -19,125 +20,173 @@ from fairseq_plugin.pipeline.writers import Writer
 
 logger = logging.getLogger(__name__)
 
+Rendered = TypeVar("Rendered")
+
 ALONE = Ranks()
+# Samples take memory, so only this many wait. That is enough to keep the engine's slots full.
+SAMPLES_AHEAD = 16
 
 
 def run(
     source: Source,
-    decoder: Decoder,
     writers: Sequence[Writer],
     ranks: Ranks = ALONE,
     journal: Journal | None = None,
     progress: Progress | None = None,
     seed: int | None = None,
 ) -> Counts:
-    """Decode and write the whole source, and return its totals. Only the first rank writes.
-
-    With a `seed`, a decoder that draws from torch is seeded for each batch, so that a resumed run
-    draws what an unbroken one would.
-    """
-    totals, progress = Counts(), progress or Progress()
+    """Decode and write the whole source, and return its totals. Only the first rank writes."""
+    totals, shown = Counts(), progress or Progress()
 
     def write(window: Window) -> None:
-        progress.begin()
-        with progress.paused():
+        shown.begin()
+        with shown.paused():
             for writer in writers:
                 writer.write(window.parts.get(writer.name, []))
         totals.add(window.counts)
         source.log_progress(totals)
 
+    def render(answer: Answer) -> list[Any]:
+        if answer.has_failed:
+            logger.warning("%s: %s, so it is left empty", answer.item.name, answer.item.error)
+        return [writer.render(answer) for writer in writers]
+
     for window in journal.windows() if journal else ():
         write(window)
     windows = _after(source.windows(ranks.size), ranks.from_first(totals.sentences))
-    progress.start(totals.sentences)
-    shares, seconds = map(ranks.share, windows), 0.0
-    # The decoder reads ahead, to keep its batches full. A pipe's next window may never come.
-    for stream in ([share] for share in shares) if source.may_block else [shares]:
-        counts, rendered = Counts(), {}
-        for tag, answers in _answers(source, decoder, stream, seed):
-            if isinstance(tag, Batch):
-                for answer in answers:
-                    decoder.keep_busy()
-                    rendered[answer.item] = [writer.render(answer) for writer in writers]
-                    _count(answer, counts)
-                progress.advance(len(tag.items) * ranks.size)
-                continue
-            counts.seconds, seconds = decoder.seconds - seconds, decoder.seconds
-            if gathered := ranks.gather((counts, [rendered[item] for item in tag])):
-                window = _joined(gathered, writers, ranks)
-                if journal:
-                    journal.append(window)
-                write(window)
-            counts, rendered = Counts(), {}
+    shown.start(totals.sentences)
+    flow = Flow(source, render, seed, lambda count: shown.advance(count * ranks.size))
+    flow.counts.seconds = source.inference.building_seconds
+    for share in flow.decode(map(ranks.share, windows)):
+        if gathered := ranks.gather(share):
+            window = _joined(gathered, writers, ranks)
+            if journal:
+                journal.append(window)
+            write(window)
     return totals
 
 
-def refuse_failures(totals: Counts, unit: str) -> None:
-    """End a run in which some items were bad, once everything else has been written."""
+class Flow(Generic[Rendered]):
+    """One caller's windows on their way through the generator.
+
+    With a `seed`, a generator that draws from torch is seeded for each submission, so that a
+    resumed run draws what an unbroken one would.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        render: Callable[[Answer], Rendered],
+        seed: int | None = None,
+        advance: Callable[[int], None] = lambda count: None,
+    ):
+        self.source, self.render, self.seed, self.advance = source, render, seed, advance
+        self.windows_ahead = source.windows_ahead
+        self.counts = Counts()  # of the oldest window that is not finished
+        self._pending: deque[Submission[Item] | list[Item]] = deque()  # a window after its own
+        self._rendered: dict[Item, Rendered] = {}
+        self._windows = self._samples = 0  # among the pending
+        self._last_end = 0.0
+
+    def decode(
+        self, windows: Iterable[list[Item]]
+    ) -> Generator[tuple[Counts, list[Rendered]], None, None]:
+        """Yield each window's counts and its rendered answers. Closing this stops the work."""
+        failure, submitted = None, self._submit_all(windows)
+        try:
+            while True:
+                try:
+                    self._pending.append(next(submitted))
+                except StopIteration:
+                    break
+                except Exception as error:  # It waits until the windows before it are finished.
+                    failure = error
+                    break
+                while self._pending and self._must_finish_first():
+                    yield from self._finish_first()
+            while self._pending:
+                yield from self._finish_first()
+        finally:
+            for each in self._pending:
+                if isinstance(each, Submission):
+                    each.cancel()
+        if failure is not None:
+            raise failure
+
+    def _submit_all(self, windows: Iterable[list[Item]]) -> Iterator[Submission[Item] | list[Item]]:
+        inference = self.source.inference
+        for window in windows:
+            for submission in self.source.submissions(window):
+                if self.seed is not None and inference.draws_from_torch:
+                    utils.set_torch_seed(hash((self.seed, submission.requests[0].number)))
+                submission.caller = self
+                inference.submit(submission)
+                self._samples += submission.sample is not None
+                yield submission
+            self._windows += 1
+            yield window
+
+    def _must_finish_first(self) -> bool:
+        first = self._pending[0]
+        if isinstance(first, list) or first.done() or self.source.inference.draws_from_torch:
+            return True
+        return self._windows > self.windows_ahead or self._samples > SAMPLES_AHEAD
+
+    def _finish_first(self) -> Iterator[tuple[Counts, list[Rendered]]]:
+        first, rendered = self._pending[0], self._rendered
+        if isinstance(first, Submission):
+            self._answer(items := wait_for(first, self.source), self._seconds_of(first))
+            self._samples -= first.sample is not None
+            self._pending.popleft()
+            return
+        if items := [item for item in first if item not in rendered]:
+            self._answer(items, 0)
+        self._windows -= 1
+        self._pending.popleft()
+        counts, self.counts = self.counts, Counts()
+        yield counts, list(map(rendered.pop, first))
+
+    def _seconds_of(self, submission: Submission[Item]) -> float:
+        """Return the time for which it was at work, less what an earlier one has counted."""
+        start = max(submission.started, self._last_end)
+        self._last_end = max(submission.ended, start)
+        return self._last_end - start
+
+    def _answer(self, items: Sequence[Item], seconds: float) -> None:
+        counts, detokenizer = self.counts, self.source.detokenizer
+        for item in items:
+            item.seconds = seconds / len(items)
+            self._rendered[item] = self.render(answer := Answer(item, detokenizer))
+            counts.failed += answer.has_failed
+            if item.hypotheses:
+                counts.decoded += 1
+                counts.audio_seconds += item.audio_seconds
+                counts.tokens += len(item.hypotheses[0].tokens)
+                counts.cut += item.hypotheses[0].is_cut
+            item.hypotheses, item.inputs = (), None  # The window holds the item for longer.
+        counts.sentences += len(items)
+        counts.seconds += seconds
+        self.advance(len(items))
+
+
+def wait_for(submission: Submission[Item], source: Source) -> Sequence[Item]:
+    """Return its items with their hypotheses, or raise an error that names the one at fault."""
+    try:
+        return submission.wait()
+    except (RuntimeError, MemoryError, UsageError) as error:
+        if submission.culprit and is_out_of_memory(error):
+            cause = "out of memory, even in a batch of its own"
+            raise UsageError(f"{submission.culprit.name}: {cause}") from error
+        source.find_fault(submission.requests)
+        raise
+
+
+def summarise(totals: Counts, unit: str) -> None:
+    """Say how many outputs were cut, and end in an error if any item failed."""
+    if totals.cut:
+        logger.warning(f"{totals.cut:,} of {totals.sentences:,} {unit} met the length limit")
     if totals.failed:
         raise UsageError(f"{totals.failed:,} of {totals.sentences:,} {unit} failed: see the log")
-
-
-def _answers(
-    source: Source, decoder: Decoder, windows: Iterable[list[Item]], seed: int | None
-) -> Iterator[tuple[Batch | list[Item], Iterable[Answer]]]:
-    """Yield each batch with its answers, and each window after its last batch."""
-    pending: deque[Batch] = deque()
-    errors: list[Exception] = []
-
-    def calls() -> Iterator[Call]:
-        try:
-            for window in windows:
-                for batch in source.batches(window):
-                    if batch.sample and seed is not None and decoder.draws_from_torch:
-                        utils.set_torch_seed(hash((seed, batch.items[0].number)))
-                    pending.append(batch)
-                    yield Call(batch, batch.sample, batch.prefix)
-                yield Call(window, None)
-        except Exception as error:  # it waits until the windows before it have been written
-            errors.append(error)
-
-    seconds = decoder.seconds
-    try:
-        for tag, results in decoder.decode(calls()):
-            if isinstance(tag, Batch):
-                share = (decoder.seconds - seconds) / max(1, len(tag.items))
-                seconds = decoder.seconds
-                yield pending.popleft(), _batch_answers(source, tag, results, share)
-            else:
-                yield tag, ()
-    except (RuntimeError, UsageError):
-        for batch in filter(lambda batch: batch.sample, pending):
-            source.find_fault(batch)
-        raise
-    if errors:
-        raise errors[0]
-
-
-def _batch_answers(source: Source, batch: Batch, results: Any, seconds: float) -> Iterator[Answer]:
-    detokenizer = source.detokenizer
-    if batch.sample is None:
-        return (Answer(item, [], None, detokenizer) for item in batch.items)
-    tokens = batch.sample["net_input"].get("src_tokens")
-    has_tokens = tokens is not None and not tokens.is_floating_point()
-    rows = tokens.numpy() if has_tokens else [None] * len(batch.items)
-    return (
-        Answer(item, hypotheses, row, detokenizer, seconds)
-        for item, hypotheses, row in zip(batch.items, results, rows, strict=True)
-    )
-
-
-def _count(answer: Answer, counts: Counts) -> None:
-    item = answer.item
-    counts.sentences += 1
-    if answer.hypotheses:
-        counts.decoded += 1
-        counts.audio_seconds += item.audio_seconds
-        if (tokens := answer.hypotheses[0].get("tokens")) is not None:
-            counts.tokens += tokens.shape[0]
-    elif item.error and not item.is_skipped:
-        counts.failed += 1
-        logger.warning("%s: %s, so it is left empty", item.name, item.error)
 
 
 def _joined(

@@ -26,3 +26,7 @@ class Hypothesis:
     text: str | None = None  # a lexicon's words need not be their tokens joined
     words: list[dict[str, Any]] | None = None  # of a transcript, with their times
     frame_scores: np.ndarray | None = None  # [frames, outputs]
+
+    @property
+    def step_count(self) -> int:
+        return len(self.tokens) if self.steps is None else int(self.steps)

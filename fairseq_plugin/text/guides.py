@@ -1,5 +1,7 @@
 """From the keys of a JSON line to what its request asks of the search."""
 
+import difflib
+import functools
 import logging
 from collections.abc import Sequence
 from typing import Any
@@ -7,19 +9,48 @@ from typing import Any
 import numpy as np
 
 from fairseq_plugin.errors import UsageError
+from fairseq_plugin.formats.records import Record
 from fairseq_plugin.search.output_trie import OutputTrie
 from fairseq_plugin.search.phrase_index import PhraseIndex, Words
 from fairseq_plugin.search.request import Phrase, Request
 from fairseq_plugin.search.settings import SearchSettings
 from fairseq_plugin.search.trellis import ANY_FACTOR
-from fairseq_plugin.text.constraints import MOST_WORDS_IN_PHRASE, Constraints
+from fairseq_plugin.text.constraints import MOST_WORDS_IN_PHRASE, Constraints, Encoding
 
 logger = logging.getLogger(__name__)
 
 # These limits are for one sentence.
 MOST_AVOIDED, MOST_REQUIRED = 1000, 200
 
-Record = dict[str, Any]
+# These keys of a JSON line guide its search.
+GUIDING_KEYS = (
+    "constraints",
+    "avoid",
+    "target_prefix",
+    "target_prefix_factors",
+    "restrict_lexicon",
+    "max_output_length",
+)
+KNOWN_KEYS = (*GUIDING_KEYS, "keep_target_prefix", "source_prefix", "source_prefix_factors")
+NEARLY_EQUAL = 0.88  # `contraints` is this like `constraints`, and `constraint_id` is not.
+
+
+def check_keys(record: Record) -> None:
+    """Refuse a misspelt key, which would otherwise pass through with no effect."""
+    for key in record:
+        if (meant := _key_like(key)) and meant not in record:
+            raise UsageError(f'"{key}" is not a key that guides decoding: did you mean "{meant}"?')
+
+
+@functools.lru_cache(maxsize=1024)
+def _key_like(key: object) -> str | None:
+    if key in KNOWN_KEYS or not isinstance(key, str) or len(key) > 40:
+        return None
+    letters = "".join(filter(str.isalnum, key.lower()))
+    spellings = {known.replace("_", ""): known for known in KNOWN_KEYS}
+    close = difflib.get_close_matches(letters, spellings, 1, NEARLY_EQUAL)
+    close += (each for each in spellings if sorted(each) == sorted(letters))
+    return spellings[close[0]] if close else None
 
 
 class RecordReader:
@@ -32,16 +63,15 @@ class RecordReader:
     ):
         self.constraints, self.settings, self.longest = constraints, settings, longest
         self.factor_dictionaries = factor_dictionaries
+        self.guides_every_request = bool(constraints.shortlists or constraints.allowed_outputs)
 
-    def constrain(
-        self, request: Request, record: Record, source: np.ndarray | None, name: str
-    ) -> None:
+    def with_encoding(self, encoding: Encoding | None) -> "RecordReader":
+        constraints = self.constraints.with_encoding(encoding)
+        return RecordReader(constraints, self.settings, self.longest, self.factor_dictionaries)
+
+    def constrain(self, request: Request) -> None:
         """Add to what the flags and the task ask. Raise `UsageError` if that is impossible."""
-        constraints = self.constraints
-        if not (
-            record or request.required or constraints.shortlists or constraints.allowed_outputs
-        ):
-            return
+        constraints, record, name = self.constraints, request.record, request.name
         request.required = required = self._required(request, record, name)
         request.prefix_factors = self._prefix_factors(record, after=len(request.prefix))
         text = " ".join(_strings(record, "target_prefix"))
@@ -59,9 +89,7 @@ class RecordReader:
             request.trie_node = _start_in(constraints.allowed_outputs, request, own_prefix)
         if shortlister := constraints.shortlister(record.get("restrict_lexicon")):
             wanted = (token for phrase in (request.prefix, *required) for token in phrase)
-            request.shortlist = shortlister.tokens(
-                [] if source is None else source.tolist(), wanted
-            )
+            request.shortlist = shortlister.tokens(request.source or (), wanted)
         self._avoid(request, _strings(record, "avoid"), name)
 
     def _required(self, request: Request, record: Record, name: str) -> list[Phrase]:

@@ -11,6 +11,8 @@ from fairseq_plugin.formats.records import Record
 from fairseq_plugin.text.subwords import Subwords
 
 PHRASE_KEYS = ("constraints", "avoid", "target_prefix")
+# A BPE's time grows with the square of a word's length. A Chinese sentence is one such word.
+LONGEST_WORD = 5000
 
 
 class LineEncoder:
@@ -21,9 +23,10 @@ class LineEncoder:
         is_shared = task.target_dictionary is task.source_dictionary
         self.target_ids = self.source_ids if is_shared else _lookup(task.target_dictionary)
 
-    def source(self, line: str) -> tuple[str, list[int]]:
-        """Return the line's subwords, and their tokens without EOS."""
-        words = line and self.subwords.encode(line)
+    def source(self, line: str, words: str | None = None) -> tuple[str, list[int]]:
+        """Return the line's subwords, unless they are given, and their tokens without EOS."""
+        if words is None:
+            words = line and self.subwords.encode(self._checked(line))
         tokens = self.source_ids(words)
         # Some systems save an accent apart from its letter (NFD), and some models were trained so.
         if self.unk in tokens and not unicodedata.is_normalized("NFC", line):
@@ -58,16 +61,26 @@ class LineEncoder:
             return []
         return self.target(" ".join(map(str, prefix)) if isinstance(prefix, list) else str(prefix))
 
+    def _checked(self, line: str) -> str:
+        if has_overlong_word(line) and (self.subwords.tokenizer or self.subwords.bpe):
+            raise UsageError(f"a word is longer than {LONGEST_WORD:,} characters")
+        return line
+
     def _spelt(self, phrase: Any) -> Any:
         if isinstance(phrase, list):
             return [self._spelt(each) if isinstance(each, str) else each for each in phrase]
-        if not isinstance(phrase, str) or phrase.isascii():
+        if not isinstance(phrase, str) or self._checked(phrase).isascii():
             return phrase
         forms = dict.fromkeys([phrase, *(unicodedata.normalize(f, phrase) for f in ("NFC", "NFD"))])
         return min(forms, key=self._unknowns)
 
     def _unknowns(self, phrase: str) -> int:
         return self.target_ids(self.subwords.encode_target(phrase)).count(self.target_unk)
+
+
+def has_overlong_word(line: str) -> bool:
+    # subword-nmt takes no other white space than this for the end of a word.
+    return len(line) > LONGEST_WORD and max(map(len, line.split(" "))) > LONGEST_WORD
 
 
 def split_phrases(line: str) -> tuple[str, list[str]]:

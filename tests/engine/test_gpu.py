@@ -3,10 +3,9 @@
 import pytest
 import torch
 from fairseq.utils import move_to_cuda
-from zoo import assert_same, build, decode
+from zoo import assert_same, build, decode, schedulers_of
 
 from fairseq_plugin import kernels
-from fairseq_plugin.engine.fast.model import fast_model
 from fairseq_plugin.engine.streams import lease_streams
 
 pytestmark = pytest.mark.gpu
@@ -21,7 +20,7 @@ def on_gpu(zoo, names, dtype=torch.float32):
 
 
 def batch_of(model):
-    return fast_model(model).schedulers[-1][1].batch
+    return schedulers_of(model)[-1].shared
 
 
 @pytest.mark.parametrize("names", ["postnorm", "odd", "prenorm:bart"])
@@ -134,7 +133,7 @@ def test_calls_that_alternate_between_settings_and_shapes_keep_their_graphs(zoo)
         for beam in (2, 3):
             for sample in samples:
                 decode(task, models, move_to_cuda(sample), max_len_b=4, beam=beam)
-        return [dict(each.batch.runner.graphs) for _, each in fast_model(models[0]).schedulers]
+        return [dict(each.shared.runner.graphs) for each in schedulers_of(models[0])]
 
     graphs_of_a_round()  # the buffers grow in this one
     settled = graphs_of_a_round()
@@ -148,7 +147,7 @@ def test_destroying_one_models_graphs_leaves_anothers_whole(zoo):
     for _ in range(30):  # the next of torch's pool are now the streams that `kept` has
         torch.cuda.Stream(priority=-1)
     decode(*other, sample)
-    fast_model(other[1][0]).schedulers.clear()
+    schedulers_of(other[1][0])[0].shared = None
     assert_same(decode(*kept, sample), expected)
 
 

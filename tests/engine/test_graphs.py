@@ -7,7 +7,7 @@ import torch
 from fairseq.utils import move_to_cuda
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
-from zoo import assert_same, decode
+from zoo import assert_same, decode, schedulers_of
 
 from fairseq_plugin import kernels
 from fairseq_plugin.engine.fast.model import fast_model
@@ -64,7 +64,7 @@ def test_a_batch_is_decoded_in_the_memory_that_one_sentence_needs(zoo, on_gpu, i
     decode(*loaded, move_to_cuda(zoo.sample(slice(1))), beam=20)
     memory.limit = memory.peak * 1.2
     assert_same(decode(*loaded, sample, beam=20), expected)
-    assert fast_model(loaded[1][0]).schedulers[-1][1].batch.capacity.slots < 8
+    assert schedulers_of(loaded[1][0])[-1].shared.capacity.slots < 8
 
 
 def test_the_cache_is_not_reserved_for_the_length_limit(zoo, on_gpu, imitated_gpu):
@@ -72,7 +72,7 @@ def test_the_cache_is_not_reserved_for_the_length_limit(zoo, on_gpu, imitated_gp
         task, models = on_gpu("postnorm")
         ends = torch.tensor([[5, 2]] * 20).cuda()
         decode(task, models, move_to_cuda(zoo.sample()), ends, max_len_b=limit)
-        pool = fast_model(models[0]).schedulers[-1][1].batch.search.cache.target
+        pool = schedulers_of(models[0])[-1].shared.search.cache.target
         return sum(table.rows.nbytes for table, is_small in pool.tables if not is_small)
 
     assert cache_bytes(1000) == cache_bytes(20)

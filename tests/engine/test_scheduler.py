@@ -3,8 +3,7 @@
 import dataclasses
 import itertools
 import random
-import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError
 
 import oracle
 import pytest
@@ -13,12 +12,14 @@ from oracle import SEARCHES, VARIANTS, Sentence, ToyScorer
 from toys import (
     RUNNERS,
     AsAGraphWould,
+    ToyBackend,
     assert_finds,
     outcomes_of,
     outputs,
     random_settings,
     run,
     search_case,
+    step,
     submit,
     toy_scheduler,
 )
@@ -39,12 +40,12 @@ def assert_right(sentences, outcomes):
 @pytest.fixture
 def steps(monkeypatch):
     """For each step that is taken, the sources of its live sentences, and its size."""
-    seen, step = [], Search.step
+    seen, real = [], Search.step
 
     def watch(search, beam, extent):
         live = [search.scorer.sources[slot] for slot in beam.slots[~beam.done].tolist()]
         seen.append((live, len(beam.slots)))
-        step(search, beam, extent)
+        real(search, beam, extent)
 
     monkeypatch.setattr(Search, "step", watch)
     return seen
@@ -63,7 +64,7 @@ def test_no_result_depends_on_the_slots_the_order_or_the_other_requests(style, m
         scheduler, submissions = toy_scheduler(settings, RUNNERS[seed % 2], *limits), []
         for sentences in calls:
             submissions.append(submit(scheduler, sentences))
-            scheduler.run_until(iter([False] * chance.randint(3, 7) + [True]).__next__)
+            step(scheduler, chance.randint(1, 5))
         for sentences, submission in reversed(list(zip(calls, submissions, strict=True))):
             for sentence, outcome in zip(
                 sentences, outcomes_of(scheduler, submission), strict=True
@@ -82,7 +83,7 @@ def test_no_result_depends_on_the_slots_the_order_or_the_other_requests(style, m
 def test_slots_are_refilled_within_the_limits(steps, runner, sentences, tokens):
     assert_right(SENTENCES, run(toy_scheduler(SETTINGS, runner, sentences, tokens), SENTENCES))
     for live, size in steps:
-        assert size <= (sentences or 100)
+        assert len(live) <= size <= (sentences or 100)
         assert sum(1 + source % 5 for source in live) <= (tokens or 100)
     pairs = itertools.pairwise(steps)
     assert sum(bool({*old} & {*new} and {*new} - {*old}) for (old, _), (new, _) in pairs) > 3
@@ -99,27 +100,71 @@ def test_the_cache_holds_the_tokens_that_are_produced_and_is_reused(monkeypatch)
     monkeypatch.setattr(cache, "FIRST_POSITIONS", 1)
     scheduler = toy_scheduler(SETTINGS, RUNNERS[0], 4)
     run(scheduler, [Sentence(n, limit=200, prefix=(4, 5, oracle.EOS)) for n in range(40)])
-    assert 4 * 4 < scheduler.batch.search.cache.target.size <= 4 * 4 * cache.GROWTH + 1
+    assert 4 * 4 < scheduler.shared.search.cache.target.size <= 4 * 4 * cache.GROWTH + 1
 
 
-def test_threads_are_batched_together(steps):
-    scheduler, together = toy_scheduler(SETTINGS), threading.Barrier(8)
-
-    def call(sentence):
-        submission = submit(scheduler, [sentence])
-        together.wait()
-        return outcomes_of(scheduler, submission)[0]
-
-    with ThreadPoolExecutor(8) as pool:
-        assert_right(SENTENCES[:8], pool.map(call, SENTENCES[:8]))
+def test_callers_are_batched_together(steps):
+    scheduler = toy_scheduler(SETTINGS)
+    calls = [submit(scheduler, [sentence]) for sentence in SENTENCES[:8]]
+    assert_right(SENTENCES[:8], [outcomes_of(scheduler, each)[0] for each in calls])
     assert steps[0][1] == 8
+
+
+LONG = Sentence(1, limit=60, prefix=(4,) * 60)
+
+
+@pytest.mark.parametrize(
+    "short",
+    [
+        Sentence(2, 3),
+        Sentence(2, 3, required=((5,),)),
+        Sentence(2, 3, avoided=(("a",),)),
+        Sentence(2, 70, prefix=(5, oracle.EOS)),
+    ],
+    ids=["more slots", "required", "avoided", "more positions"],
+)
+@pytest.mark.parametrize("can_refill", [True, False])
+def test_a_request_that_does_not_fit_starts_beside_a_long_one(monkeypatch, short, can_refill):
+    monkeypatch.setattr(ToyBackend, "can_refill", can_refill)
+    scheduler = toy_scheduler(SETTINGS)
+    long = submit(scheduler, [LONG])
+    step(scheduler, 3)
+    assert_right([short], run(scheduler, [short]))
+    assert not long.done()
+    assert_right([LONG], outcomes_of(scheduler, long))
+
+
+def test_a_caller_does_not_wait_behind_anothers_backlog(steps):
+    scheduler = toy_scheduler(SETTINGS, RUNNERS[0], 4)
+    backlog = [submit(scheduler, SENTENCES, caller="bulk") for _ in range(5)]
+    step(scheduler, 2)
+    assert_right(SENTENCES[:1], run(scheduler, SENTENCES[:1]))
+    assert len(steps) < 12
+    assert not backlog[0].done()
+
+
+@pytest.mark.parametrize("runner", RUNNERS)
+def test_cancelling_at_any_step_stops_the_work_and_leaves_the_others_right(steps, runner):
+    scheduler = toy_scheduler(SETTINGS, runner, 6)
+    for delay in range(10):
+        doomed, other = submit(scheduler, SENTENCES[20:]), submit(scheduler, SENTENCES[:9])
+        step(scheduler, delay)
+        scheduler.cancel(doomed)
+        steps.clear()
+        assert_right(SENTENCES[:9], outcomes_of(scheduler, other))
+        assert all(source < 9 for live, _ in steps for source in live)
+        assert isinstance(doomed.error, CancelledError)
+        assert not scheduler.is_busy
+    pool = scheduler.shared.search.cache.target
+    scheduler.shared.collect()
+    assert pool._free_count == pool.size - 1
 
 
 @pytest.mark.parametrize("where", ["encode", "step"])
 def test_one_bad_request_fails_alone(monkeypatch, where):
     score = ToyScorer.score
 
-    def fail(_=None):
+    def fail(*_):
         raise IndexError("bad request")
 
     def score_or_fail(scorer, beam, *more):
@@ -129,7 +174,10 @@ def test_one_bad_request_fails_alone(monkeypatch, where):
     monkeypatch.setattr(ToyScorer, "score", score_or_fail)
     scheduler = toy_scheduler(SETTINGS)
     before = submit(scheduler, SENTENCES[:5])
-    bad = submit(scheduler, [Sentence(99, 5, (4, 4))], *[fail] * (where == "encode"))
+    bad = submit(scheduler, [Sentence(99, 5, (4, 4))])
+    if where == "encode":
+        monkeypatch.setattr("fairseq_plugin.engine.encoding.encode", fail)
+        bad.requests[0].encodings = ()
     after = submit(scheduler, SENTENCES[5:9])
     assert_right(SENTENCES[5:9], outcomes_of(scheduler, after))
     assert_right(SENTENCES[:5], outcomes_of(scheduler, before))
@@ -153,24 +201,6 @@ def test_out_of_memory_goes_on_with_fewer_sentences_until_one_does_not_fit(monke
     room = 0
     with pytest.raises(RuntimeError, match="DefaultCPUAllocator"):
         run(scheduler, SENTENCES[4:6])
-
-
-def test_an_interrupted_caller_leaves_the_others_their_results(monkeypatch, steps):
-    scheduler, step, calls = toy_scheduler(SETTINGS, RUNNERS[0], 4), Search.step, iter(range(99))
-
-    def interrupt_once(*arguments):
-        step(*arguments)
-        if next(calls) == 1:
-            raise KeyboardInterrupt
-
-    monkeypatch.setattr(Search, "step", interrupt_once)
-    other, own = submit(scheduler, SENTENCES[5:7]), submit(scheduler, SENTENCES[10:30])
-    with pytest.raises(KeyboardInterrupt):
-        scheduler.run_until(own.done)
-    scheduler.cancel(own)
-    steps.clear()
-    assert_right(SENTENCES[5:7], outcomes_of(scheduler, other))
-    assert {source for live, _ in steps for source in live} == {5, 6}
 
 
 def test_buckets_are_few_and_waste_under_a_third():

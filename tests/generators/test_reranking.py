@@ -8,7 +8,7 @@ import torch
 from zoo import assert_same, build, decode, texts
 
 from fairseq_plugin import UsageError
-from fairseq_plugin.engine import builder
+from fairseq_plugin.engine import encoding
 from fairseq_plugin.search import prompts
 
 BOS, EOS = 0, 2
@@ -60,13 +60,13 @@ def test_a_second_model_scores_each_hypothesis_as_it_would_alone(
     task, models = zoo.load(f"{name}:{reranker}")
     sample = sample_for(zoo, name)
     plain = decode(task, models[:1], sample, **flags_for(name))
-    encoded, encode_with = [], builder.encode_with
+    encoded, encode_with = [], encoding.encode_with
 
     def count(member, net_input, tokens):
         encoded.extend([len(tokens)] * (member.model is models[1]))
         return encode_with(member, net_input, tokens)
 
-    monkeypatch.setattr(builder, "encode_with", count)
+    monkeypatch.setattr(encoding, "encode_with", count)
     reranked = decode(task, models, sample, rerank_weight=weight, **EXTERNAL, **flags_for(name))
     assert encoded == [5]
     for found, before, padded in zip(

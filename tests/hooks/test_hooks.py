@@ -12,12 +12,12 @@ from fairseq.models.transformer import TransformerModel
 from fairseq.search import DiverseBeamSearch
 from fairseq.sequence_generator import EnsembleModel, SequenceGenerator
 from fairseq_cli import train
-from zoo import ARCHITECTURES, assert_same, build, decode, texts
+from zoo import ARCHITECTURES, assert_same, build, decode, schedulers_of, texts
 
 import fairseq_plugin
 from fairseq_plugin.engine.fast.model import _fast_models, fast_model
 from fairseq_plugin.generators import registry
-from fairseq_plugin.generators.beam import BeamGenerator
+from fairseq_plugin.generators.beam import BeamGenerator, _engines
 from fairseq_plugin.hooks.config import config_of
 
 
@@ -30,10 +30,10 @@ def hub(zoo, name="postnorm"):
 def test_the_hub_uses_our_search_and_arranges_weights_once(zoo, name):
     model = hub(zoo, name)
     ours = model.translate(zoo.lines["xx"], max_len_b=12)
-    ((_, scheduler),) = _fast_models[model.models[0]].schedulers
-    batch = scheduler.batch
+    (scheduler,) = schedulers_of(model.models[0])
+    batch = scheduler.shared
     assert model.translate(zoo.lines["xx"][:3], max_len_b=12) == ours[:3]
-    assert [each.batch for _, each in _fast_models[model.models[0]].schedulers] == [batch]
+    assert [each.shared for each in schedulers_of(model.models[0])] == [batch]
     assert model.translate(zoo.lines["xx"], max_len_b=12, generator="stock") == ours
 
 
@@ -49,8 +49,11 @@ def test_models_can_still_be_copied_and_freed(zoo):
     expected = decode(task, models, zoo.sample())
     assert_same(decode(task, copy.deepcopy(models), zoo.sample()), expected)
     weights = weakref.ref(_fast_models[models[0]].weights)
-    del models
+    (connection,) = _engines[_fast_models[models[0]]]._worker._by_process.values()
+    thread = connection.thread
+    del models, connection
     gc.collect()
+    thread.join(60)
     assert weights() is None
 
 

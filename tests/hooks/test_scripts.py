@@ -9,15 +9,12 @@ from argparse import Namespace
 
 import pytest
 import torch
-from fairseq import options as parsers
-from fairseq.dataclass.configs import GenerationConfig
 from fairseq.models import FairseqEncoder, FairseqEncoderDecoderModel, FairseqIncrementalDecoder
 from zoo import assert_same, build, decode, texts
 
 from fairseq_plugin import UsageError
 from fairseq_plugin.generators.beam import BeamGenerator
-from fairseq_plugin.hooks import commands, flags
-from fairseq_plugin.options import GenerationOptions
+from fairseq_plugin.hooks import commands
 
 OWN_USER_DIR = """
 from fairseq.tasks import register_task
@@ -60,15 +57,6 @@ def test_a_script_may_replace_standard_input_and_the_config_is_only_a_debug_line
     assert "S-0\tw1 w2" in run("interactive", zoo.data, "--path", zoo.path("postnorm"))
     dumps = [each for each in caplog.records if "distributed_training" in each.getMessage()]
     assert [each.levelno for each in dumps] == [logging.DEBUG]
-
-
-def test_help_shows_our_flags_in_groups_of_their_own():
-    groups = parsers.get_generation_parser()._action_groups
-    titles = {each.dest: group.title for group in groups for each in group._group_actions}
-    assert titles["beam"] == "Generation"
-    assert titles["generator"] == "fairseq-plugin: generators and engines"
-    ours = {titles[name] for name in vars(GenerationOptions()).keys() - vars(GenerationConfig())}
-    assert ours == {f"fairseq-plugin: {title}" for title in flags.HELP_TITLES.values()}
 
 
 @pytest.mark.filterwarnings("ignore")  # torch deprecates scripting, and warns of fairseq's code

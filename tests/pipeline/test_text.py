@@ -16,6 +16,7 @@ from fairseq_plugin import UsageError
 from fairseq_plugin.formats.lines import LONGEST_LINE
 from fairseq_plugin.pipeline.sources import collating
 from fairseq_plugin.pipeline.sources.references import as_scored
+from fairseq_plugin.search.hypothesis import Hypothesis
 from fairseq_plugin.text.subwords import Subwords
 
 
@@ -25,9 +26,9 @@ def jobs(zoo, tmp_path, capsys):
 
 
 @pytest.fixture
-def samples(monkeypatch):
+def submitted(monkeypatch):
     seen = []
-    intercept(monkeypatch, lambda call, usual: seen.append(call.sample) or usual())
+    intercept(monkeypatch, lambda call, usual: seen.append(call) or usual())
     return seen
 
 
@@ -89,15 +90,15 @@ def test_files_as_they_are_saved(jobs, monkeypatch):
     assert jobs.translate("") == []
 
 
-def test_an_accent_apart_from_its_letter(zoo, jobs, samples):
+def test_an_accent_apart_from_its_letter(zoo, jobs, submitted):
     data = zoo.copy_of_data(jobs.folder)
     words = (data / "dict.xx.txt").read_text().replace("w0 ", "\u00e4 ").replace("w1 ", "o\u0308 ")
     (data / "dict.xx.txt").write_bytes(words.encode())
     jobs.translate(["a\u0308 w2", "o\u0308"], data=data)
-    assert samples[0]["net_input"]["src_tokens"].tolist() == [[4, 6, 2], [1, 5, 2]]
+    assert sorted(each.source for each in submitted[0].requests) == [[4, 6, 2], [5, 2]]
 
 
-def test_json_lines(jobs, samples):
+def test_json_lines(jobs, submitted):
     given = [{"text": "w1 w2", "id": "mine", "note": ["é"]}, {"text": "w3 w4 w5"}]
     content = [json.dumps(given[0]), "", json.dumps(given[1])]
     flags = {"nbest": 2, "token_scores": True, "print_alignment": "hard"}
@@ -110,26 +111,31 @@ def test_json_lines(jobs, samples):
     assert [target for _, target in last["alignment"]] == list(range(len(last["tokens"]) - 1))
     assert last["nbest"][0].items() <= last.items()
     assert last["nbest"][1]["score"] < last["score"]
-    (sample,) = samples
-    assert sample["id"].tolist() == [2, 0]
-    assert sample["records"] == given[::-1]
-    assert sample["names"] == [f"{jobs.folder / 'in.jsonl'}, line {line}" for line in (3, 1)]
+    assert [(each.name, each.record) for each in submitted[0].requests] == [
+        (f"{jobs.folder / 'in.jsonl'}, line {line}", record)
+        for line, record in zip((1, 3), given, strict=True)
+    ]
 
 
-def test_constraints_follow_tabs(jobs, samples):
+def test_constraints_follow_tabs(jobs, submitted):
     (line,) = jobs.translate(["w1 w2\tw3 w4\tw5"], constraints="unordered")
     assert " w3 w4 " in f" {line} "
-    assert samples[0]["records"] == [{"constraints": ["w3 w4", "w5"]}]
-    assert samples[0]["net_input"]["src_lengths"].tolist() == [3]
+    (request,) = submitted[0].requests
+    assert (request.record, request.size) == ({"constraints": ["w3 w4", "w5"]}, 3)
     with pytest.raises(UsageError, match='line 1: "avoid" needs the plugin'):
         jobs.translate(['{"text": "w1", "avoid": ["w2"]}'], name="in.jsonl", generator="stock")
 
 
 def test_factors_and_errors_of_hypotheses(zoo, jobs, monkeypatch):
-    tokens = zoo.dictionary.encode_line("p1@@ w2 w3").long()
-    factored = {"tokens": tokens, "score": torch.tensor(0.0), "factors": [["A", "B", "C"]]}
-    failed = {"tokens": tokens[-1:], "score": torch.tensor(-torch.inf), "error": "no room"}
-    intercept(monkeypatch, lambda *_: [[factored], [failed]])
+    tokens = zoo.dictionary.encode_line("p1@@ w2 w3").numpy()
+
+    def answer(submission, _):
+        for item in submission.requests:
+            item.hypotheses = [Hypothesis(tokens, tokens, 0, factor_symbols=[["A", "B", "C"]])]
+            if item.number:
+                item.hypotheses, item.error, item.is_skipped = [], "no room", True
+
+    intercept(monkeypatch, answer)
     lines = ["w1 w2", "w1"]
     assert jobs.translate(lines) == ["p1@@|A w2|B w3|C", ""]
     assert jobs.translate(lines, post_process="subword_nmt") == ["p1w2|A w3|C", ""]
@@ -139,12 +145,12 @@ def test_factors_and_errors_of_hypotheses(zoo, jobs, monkeypatch):
     ]
 
 
-def test_special_symbols_stay_text_and_replace_unknown_words(jobs, samples):
+def test_special_symbols_stay_text_and_replace_unknown_words(jobs, submitted):
     flags = {"unkpen": -20, "max_len_b": 2, "replace_unk": ""}
     assert jobs.translate(["</s>", "Köln", "<pad>"], **flags) == [
         f"{word} {word}" for word in ("</s>", "Köln", "<pad>")
     ]
-    assert samples[0]["net_input"]["src_tokens"].tolist() == [[3, 2]] * 3
+    assert [each.source for each in submitted[0].requests] == [[3, 2]] * 3
 
 
 def test_the_tokenizer_and_bpe_apply(jobs, monkeypatch, caplog):
@@ -215,14 +221,14 @@ def test_a_line_that_is_too_long(jobs, caplog):
     assert "line 2: it has 4 tokens, and the model takes 3, so it is left empty" in caplog.text
 
 
-def test_factors_of_words_are_cut_with_their_subwords(tmp_path, capsys, monkeypatch, samples):
+def test_factors_of_words_are_cut_with_their_subwords(tmp_path, capsys, monkeypatch, submitted):
     (tmp_path / "zoo").mkdir()
     jobs = Jobs(ExtendedZoo(tmp_path / "zoo"), tmp_path, capsys)
     monkeypatch.setattr(Subwords, "encode", lambda _, line: line.replace("-", "@@ "))
     lines = ["p1-w2|upper|A p2-p3-w4|title|B w5|lower|C", "p1@@|upper|A w2|upper|A p2@@|title|B"]
     cut, whole = jobs.translate(lines, "source_sum", max_source_positions=4, truncate_input=True)
     assert cut == whole
-    assert torch.equal(*samples[0]["net_input"]["src_factors"])
+    assert torch.equal(*submitted[0].sample["net_input"]["src_factors"])
 
 
 def test_a_skipped_sentence_of_a_subset_keeps_its_line(zoo, jobs):

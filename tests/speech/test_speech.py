@@ -168,7 +168,7 @@ def test_a_repeated_token_needs_a_blank_between(speech):
     options = argparse.Namespace(print_alignment="hard")
     generator = tasks.build_generator(task, [speech.model("wav2vec")], options)
     generator.scorer.in_blocks = lambda _: [torch.eye(OUTPUTS)[[5, 5, 0, 5, 6, 6, 0, 0]].split(5)]
-    ((best,),) = generator.generate([], {})
+    ((best,),) = generator.generate([], {"net_input": {"source": torch.zeros(1, 1)}})
     assert best["tokens"].tolist() == [5, 5, 6]
     assert best["alignment"] == [(0, 0), (3, 1), (4, 2)]
 

@@ -9,8 +9,8 @@ from fairseq import options
 
 from fairseq_plugin.cli import generate
 from fairseq_plugin.hooks.config import config_of
-from fairseq_plugin.hooks.decoder import Decoder
 from fairseq_plugin.options.fields import flag
+from fairseq_plugin.pipeline.inference import Inference
 
 TAGGED = "--task translation_multi_simple_epoch --lang-pairs xx-yy --langs xx,yy"
 TASKS = {
@@ -69,19 +69,14 @@ class Jobs:
 
 
 def intercept(monkeypatch, decode):
-    """Has `decode(call, usual)` give each batch's hypotheses, one batch at a time."""
-    real = Decoder.decode
+    """Has `decode(submission, usual)` answer each submission, one at a time."""
+    real = Inference.submit
 
-    def one_by_one(decoder, calls):
-        for call in calls:
+    def one_by_one(inference, submission):
+        decode(submission, lambda: (real(inference, submission), submission.wait()))
+        submission.finish()
 
-            def usual(call=call):
-                ((_, results),) = real(decoder, [call])
-                return results
-
-            yield call.tag, [] if call.sample is None else decode(call, usual)
-
-    monkeypatch.setattr(Decoder, "decode", one_by_one)
+    monkeypatch.setattr(Inference, "submit", one_by_one)
 
 
 def in_order(lines, letter, index=-1):

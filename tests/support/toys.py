@@ -184,6 +184,7 @@ RUNNERS = (Runner, AsAGraphWould)
 
 class ToyBackend:
     device, can_refill = torch.device("cpu"), True
+    generic_models = ()
     activate = stepping = contextlib.nullcontext
 
     def __init__(self, settings, runner=Runner):
@@ -210,17 +211,22 @@ class ToyBackend:
 
 
 def toy_scheduler(settings, runner=Runner, *limits):
-    return Scheduler(ToyBackend(settings, runner), Limits(*limits))
+    return Scheduler(ToyBackend(settings, runner), Limits(*limits), lambda: None)
 
 
-def submit(scheduler, sentences, encode=lambda requests: None):
+def step(scheduler, times=1):
+    for _ in range(times):
+        scheduler.step(np.zeros(1, np.int32))
+
+
+def submit(scheduler, sentences, caller=None):
     settings = scheduler.backend.settings
     listed = settings.avoid_list.numbers if settings.avoid_list else {}
     requests = [
         Request(
-            each.limit,
-            EOS,
-            each.prefix,
+            limit=each.limit,
+            start_token=EOS,
+            prefix=each.prefix,
             required=each.required,
             avoided=index_of([p for p in each.avoided if p not in listed], settings.vocabulary),
             exempt=[number for phrase, number in listed.items() if phrase not in each.avoided],
@@ -228,20 +234,22 @@ def submit(scheduler, sentences, encode=lambda requests: None):
             expected_length=each.expected_length,
             allowed_tokens=functools.partial(_ask, each.source),
             seed=each.source,
-            input_size=1 + each.source % 5,
+            size=1 + each.source % 5,
             encodings=[each.source],
         )
         for each in sentences
     ]
-    scheduler.submit(submission := Submission(requests, encode))
+    submission = Submission(requests)
+    submission.caller = caller
+    scheduler.add(submission)
     return submission
 
 
 def outcomes_of(scheduler, submission):
-    scheduler.run_until(submission.done)
-    if submission.error:
-        raise submission.error
-    return [submission.outcomes[request] for request in submission.requests]
+    while not submission.done():
+        assert scheduler.is_busy
+        step(scheduler)
+    return submission.wait()
 
 
 def run(scheduler, sentences):

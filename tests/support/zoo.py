@@ -10,6 +10,8 @@ from fairseq import checkpoint_utils, options, tasks
 from fairseq.data import Dictionary, data_utils, indexed_dataset
 from omegaconf import OmegaConf
 
+from fairseq_plugin.engine.fast.model import fast_model
+from fairseq_plugin.generators.beam import _engines
 from fairseq_plugin.hooks.config import config_of
 
 WORDS = [f"w{index}" for index in range(14)] + [f"p{index}@@" for index in range(6)]
@@ -179,3 +181,9 @@ def assert_same(ours, theirs, keys=("score", "positional_scores"), tolerance=1e-
         for our, their in zip(our_list, their_list, strict=True):
             for key in keys:
                 torch.testing.assert_close(our[key], their[key].cpu(), atol=tolerance, rtol=1e-4)
+
+
+def schedulers_of(model):
+    """Those of the engine that serves fairseq's calls, with the most recently used last."""
+    (connection,) = _engines[fast_model(model)]._worker._by_process.values()
+    return [scheduler for _, scheduler in connection.thread._args[1].schedulers]

@@ -1,8 +1,7 @@
-"""What is kept for a model between calls: its rearranged weights, and its schedulers."""
+"""What is kept for a model between calls: its rearranged weights."""
 
 import os
 import threading
-from collections.abc import Callable
 from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
@@ -11,13 +10,9 @@ from torch import nn
 
 from fairseq_plugin.engine.fast.encoder import FastEncoder
 from fairseq_plugin.engine.fast.weights import DecoderWeights, releaser
-from fairseq_plugin.engine.scheduler import Scheduler
 from fairseq_plugin.engine.support import has_plain_encoder
 from fairseq_plugin.errors import UsageError
 from fairseq_plugin.kernels.linear import Backend
-
-# Each holds a search's buffers and graphs. This many serve calls that alternate between settings.
-KEPT_SCHEDULERS = 4
 
 # A shared model may be changed by its user, so its weights are compared on each call. An owned one
 # is not. The originals of a taken one are freed, after which fairseq cannot run it.
@@ -33,15 +28,6 @@ class FastModel:
             self.encoder = FastEncoder(model.encoder, backend, release)
         self.ownership = ownership
         self.fingerprint = fingerprint
-        self.schedulers: list[tuple[object, Scheduler]] = []  # the most recently used is last
-
-    def scheduler(self, key: object, build: Callable[[], Scheduler]) -> Scheduler:
-        """Return the scheduler for a search whose first model this is."""
-        with _lock:
-            found = next((each for each in self.schedulers if each[0] == key), None)
-            others = [each for each in self.schedulers if each is not found]
-            self.schedulers = [*others[1 - KEPT_SCHEDULERS :], found or (key, build())]
-            return self.schedulers[-1][1]
 
 
 _lock = threading.RLock()
@@ -90,13 +76,11 @@ def _forget_when_training(model: nn.Module, inputs: Any) -> None:
         _fast_models.pop(model, None)
 
 
-def _start_again_in_child() -> None:
-    """Drop the schedulers in a forked child, which lacks the threads that were decoding."""
+def _new_lock() -> None:
+    """Replace the lock in a forked child, which lacks the thread that may have held it."""
     global _lock
     _lock = threading.RLock()
-    for fast in _fast_models.values():
-        fast.schedulers = []
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_start_again_in_child)
+    os.register_at_fork(after_in_child=_new_lock)

@@ -1,42 +1,44 @@
-"""Sources: where items come from, and how they become samples."""
+"""Sources: where items come from, and how they become what the models take."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from fairseq_plugin.errors import UsageError, as_usage_error
+from fairseq_plugin.engine.submission import Submission
+from fairseq_plugin.errors import UsageError
 from fairseq_plugin.formats.journal import Counts
 from fairseq_plugin.formats.shards import Layout, Shard
-from fairseq_plugin.hooks.decoder import Decoder
-from fairseq_plugin.loading.models import LoadedModels
 from fairseq_plugin.options import GenerationOptions
 from fairseq_plugin.pipeline import batching
 from fairseq_plugin.pipeline.detokenizer import Detokenizer
-from fairseq_plugin.pipeline.items import Batch, Item
+from fairseq_plugin.pipeline.inference import Inference
+from fairseq_plugin.pipeline.items import Item
 from fairseq_plugin.pipeline.log import log_speed
-from fairseq_plugin.pipeline.metrics import Metrics
-from fairseq_plugin.text.subwords import Subwords
+
+WHOLE_INPUT = Shard()
 
 
 class Source:
-    """Yields items in windows. A window is batched, written and saved as a whole.
+    """Yields items in windows. A window is sorted, written and saved as a whole.
 
-    A subclass has `windows`, `prepare` and `collate`. One that fairseq-generate can choose is
-    built from `(cfg, shard)`, and loads the models itself.
+    A subclass has `windows`, `prepare` and `collate`.
     """
 
     name = ""
     unit = "lines"
     size: int | None = None  # of the whole input; a pipe's is known once it has been read
+    reference_count = 0  # for each item, from files
     layout: Layout = "strided"
     is_ordered = True  # whether its windows follow the input's order
-    may_block = False  # whether reading ahead could wait on someone who waits for an answer
+    # This many windows are decoded while the next is read. With a pipe, that may never come.
+    windows_ahead = 1
     keeps_going = False  # whether a bad item gets an error record, instead of ending the run
 
-    def __init__(self, decoder: Decoder, subwords: Subwords, shard: Shard):
-        self.decoder, self.shard = decoder, shard
-        self.loaded, self.options = decoder.loaded, decoder.options
-        self.detokenizer = Detokenizer(decoder, subwords)
-        self.limits = batching.Limits.of(self.loaded.cfg.dataset)
+    def __init__(self, inference: Inference, shard: Shard = WHOLE_INPUT):
+        self.inference, self.shard = inference, shard
+        self.loaded, self.options = inference.loaded, inference.options
+        self.detokenizer = Detokenizer(inference)
+        self.limits = inference.limits
+        self.size_multiple = batching.size_multiple(self.loaded.cfg.dataset)
 
     def windows(self, ranks: int) -> Iterator[list[Item]]:
         """Yield the shard's items, enough for `ranks` at a time, with no work done on them yet."""
@@ -45,27 +47,32 @@ class Source:
     def prepare(self, item: Item) -> None:
         """Read or encode the item, and set its `inputs` and `size`. A bad one is a `UsageError`."""
 
-    def collate(self, items: list[Item]) -> Batch:
+    def collate(self, items: list[Item]) -> Submission[Item]:
         raise NotImplementedError
 
-    def batches(self, window: list[Item]) -> Iterator[Batch]:
-        ready, unanswered, keep_busy = list[Item](), list[Item](), self.decoder.keep_busy
+    def submissions(self, window: list[Item]) -> Iterator[Submission[Item]]:
+        """Prepare a window, and yield its items that are to be decoded, in groups of like size."""
         for item in window:
-            keep_busy()
             try:
                 if item.error is None:
                     self.prepare(item)
             except UsageError as error:
-                self._reject(item, error)
-            (ready if item.inputs is not None and item.error is None else unanswered).append(item)
-        yield Batch(unanswered, None)
-        yield from self.collate_all(ready)
+                self.reject(item, error)
+        ready = [item for item in window if item.inputs is not None and item.error is None]
+        return self.collate_all(ready)
 
-    def collate_all(self, items: list[Item]) -> Iterator[Batch]:
-        for batch in batching.batches(items, self.limits):
-            yield from self._collate_sound(batch)
+    def collate_all(self, items: list[Item]) -> Iterator[Submission[Item]]:
+        groups = batching.batches(items, self.limits, self.size_multiple) if items[1:] else [items]
+        for group in filter(None, groups):
+            yield from self._collate_valid(group)
 
-    def find_fault(self, batch: Batch) -> None:
+    def reject(self, item: Item, error: Exception) -> None:
+        """Give a bad item its error, or end the run."""
+        if not (self.keeps_going and isinstance(error, UsageError)):
+            raise error
+        item.error = str(error).removeprefix(f"{item.name}: ")
+
+    def find_fault(self, items: Sequence[Item]) -> None:
         """After decoding has failed, raise an error that names the item at fault, if one is."""
 
     # The rest serves fairseq-generate alone.
@@ -76,7 +83,7 @@ class Source:
 
     @staticmethod
     def check_flags(cfg: Any, options: GenerationOptions) -> None:
-        """Refuse flags that do not suit this source, before any model is loaded."""
+        """Refuse flags and files that do not suit this source, before any model is loaded."""
 
     def files(self) -> Iterable[str]:
         """Name the files that it reads and no flag names, so that no output replaces one."""
@@ -85,9 +92,6 @@ class Source:
     def settings(self) -> dict[str, Any]:
         """Describe those files, for `--resume`, `merge` and other ranks to compare."""
         return {}
-
-    def build_metrics(self) -> Metrics:
-        return Metrics(self.loaded.cfg, self.options, self.detokenizer)
 
     def log_progress(self, totals: Counts) -> None:
         """Note that a window has been written."""
@@ -99,28 +103,12 @@ class Source:
         beam = 1 if self.options.generator == "greedy" else self.options.beam
         return f"Generate {self.name} with beam={beam}: {summary}"
 
-    def _collate_sound(self, items: list[Item]) -> list[Batch]:
+    def _collate_valid(self, items: list[Item]) -> list[Submission[Item]]:
         """Collate them together or, if that fails, one by one, to find the item at fault."""
         try:
             return [self.collate(items)]
         except (UsageError, RuntimeError) as error:
             if len(items) > 1:
-                return [batch for item in items for batch in self._collate_sound([item])]
-            self._reject(items[0], error)
-            return [Batch(items, None)]
-
-    def _reject(self, item: Item, error: Exception) -> None:
-        if not (self.keeps_going and isinstance(error, UsageError)):
-            raise error
-        item.error = str(error).removeprefix(f"{item.name}: ")
-
-
-def subwords_of(loaded: LoadedModels) -> Subwords:
-    with as_usage_error("cannot set up the text processing"):
-        return Subwords.of(loaded.cfg, loaded.task)
-
-
-def fused_decoder(loaded: LoadedModels, subwords: Subwords) -> Decoder:
-    """Build fairseq-generate's decoder, which passes the language model on to the task."""
-    fusion = {"lm_model": loaded.lm, "lm_weight": loaded.options.lm_weight}
-    return Decoder(loaded, loaded.cfg.generation, subwords, extra_gen_cls_kwargs=fusion)
+                return [each for item in items for each in self._collate_valid([item])]
+            self.reject(items[0], error)
+            return []

@@ -10,13 +10,34 @@ from fairseq.tasks.multilingual_translation import MultilingualTranslationTask
 from fairseq.tasks.translation import TranslationTask
 from fairseq.tasks.translation_multi_simple_epoch import TranslationMultiSimpleEpochTask
 
+from fairseq_plugin.pipeline.inference import Inference
+from fairseq_plugin.search.request import Request
+
 
 class Frame(NamedTuple):
-    """The tokens around a target, as the task's training data has them."""
+    """The tokens that a task puts around a line, such as language tags."""
 
-    start: int  # the decoder's first input
-    before: list[int]
-    after: list[int]
+    before_source: list[int]
+    after_source: list[int]
+    start_token: int  # the decoder's first input in a search
+    prefix: tuple[int, ...]  # what a search is made to begin with
+    # These are as in the task's training data.
+    target_start: int
+    before_target: list[int]
+    after_target: list[int]
+
+
+def frame_of(inference: Inference, start: list[int]) -> Frame:
+    """Ask the task, by showing it a line of one word that begins with `start`."""
+    task, request = inference.loaded.task, Request()
+    word, eos = task.source_dictionary.unk(), task.source_dictionary.eos()
+    sample = collate(task, [[*start, word, eos]])
+    if inference.takes_tokens:
+        inference.add_task_arguments([request], sample)
+    tokens = sample["net_input"]["src_tokens"][0].tolist()
+    place = tokens.index(word) if word in tokens else 0
+    around = tokens[:place], tokens[place + 1 :], request.start_token, request.prefix
+    return Frame(*around, *_around_target(task, inference.generator, start))
 
 
 def collate(task: Any, sources: list[list[int]]) -> dict[str, Any]:
@@ -32,27 +53,29 @@ def collate_by_task(task: Any, sources: list[Any], lengths: list[int]) -> dict[s
     return dataset.collater([dataset[index] for index in dataset.ordered_indices()])
 
 
-def target_frame(task: Any, generator: Any, before: list[int]) -> Frame:
+def _around_target(
+    task: Any, generator: Any, before: list[int]
+) -> tuple[int, list[int], list[int]]:
     eos = task.target_dictionary.eos()
     if isinstance(task, MultilingualTranslationTask):
-        return Frame(task.get_decoder_langtok(task.args.target_lang), before, [eos])
+        return task.get_decoder_langtok(task.args.target_lang), before, [eos]
     if isinstance(task, TranslationMultiSimpleEpochTask) and (
         spec := task.args.langtoks["main"][1]
     ):
         tag = task.data_manager.get_decoder_langtok(task.args.target_lang, spec)
         replaces = task.args.lang_tok_replacing_bos_eos
-        return Frame(tag, before, [eos]) if replaces else Frame(eos, [tag, *before], [eos])
+        return (tag, before, [eos]) if replaces else (eos, [tag, *before], [eos])
     end = generator.eos  # mBART's is the language's tag
-    return Frame(end, before, [eos] if end == eos else [eos, end])
+    return end, before, [eos] if end == eos else [eos, end]
 
 
 def add_targets(
     sample: dict[str, Any], references: list[list[int]], frame: Frame, pad: int
 ) -> None:
     """Add references to a sample. From text, fairseq builds only the sources."""
-    targets = [frame.before + tokens + frame.after for tokens in references]
+    targets = [frame.before_target + tokens + frame.after_target for tokens in references]
     sample["target"] = padded(targets, pad)
-    shifted = [[frame.start, *tokens[:-1]] for tokens in targets]
+    shifted = [[frame.target_start, *tokens[:-1]] for tokens in targets]
     sample["net_input"]["prev_output_tokens"] = padded(shifted, pad)
 
 

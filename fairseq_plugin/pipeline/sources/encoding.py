@@ -3,22 +3,24 @@
 import logging
 import math
 from collections.abc import Iterator
+from itertools import filterfalse
 from typing import Any
 
 import torch
 from fairseq.token_generation_constraints import pack_constraints
 
+from fairseq_plugin.engine.submission import Submission
 from fairseq_plugin.errors import UsageError, as_usage_error
 from fairseq_plugin.formats.shards import Shard
-from fairseq_plugin.hooks.decoder import Decoder
 from fairseq_plugin.models.factors import owners
 from fairseq_plugin.notices import warn
-from fairseq_plugin.options.guided import RECORD_KEYS
-from fairseq_plugin.pipeline.items import Batch, Item
-from fairseq_plugin.pipeline.sources import Source, collating
+from fairseq_plugin.pipeline.inference import KNOWN_TASKS, Inference
+from fairseq_plugin.pipeline.items import Item
+from fairseq_plugin.pipeline.sources import WHOLE_INPUT, Source, collating
 from fairseq_plugin.pipeline.sources.references import as_scored
-from fairseq_plugin.text.lines import LineEncoder, split_phrases
-from fairseq_plugin.text.subwords import Subwords
+from fairseq_plugin.text.guides import GUIDING_KEYS, check_keys
+from fairseq_plugin.text.lines import LineEncoder, has_overlong_word, split_phrases
+from fairseq_plugin.text.workers import Tokenizers
 
 logger = logging.getLogger(__name__)
 
@@ -32,40 +34,45 @@ class TextSource(Source):
 
     decodes_blank_lines = False
 
-    def __init__(self, decoder: Decoder, subwords: Subwords, shard: Shard):
-        super().__init__(decoder, subwords, shard)
+    def __init__(
+        self, inference: Inference, shard: Shard = WHOLE_INPUT, tokenizers: Tokenizers | None = None
+    ):
+        super().__init__(inference, shard)
         cfg, options, self.task = self.loaded.cfg, self.options, self.loaded.task
         if (known := self.detokenizer.source_dictionary) is None:
             raise UsageError("text as input needs a task whose source is text")
-        self.encoder = LineEncoder(self.task, subwords)
+        self.encoder, self.tokenizers = LineEncoder(self.task, inference.subwords), tokenizers
+        self.encoded: dict[str, str] = {}  # lines that the workers have put into subwords
         self.is_factored = hasattr(self.task, "add_source_factors")
         # mBART's task has this flag, but heeds it only in binarised data.
         self.start = [known.bos()] if getattr(cfg.task, "prepend_bos", False) else []
-        self.frame = collating.target_frame(self.task, decoder.generator, self.start)
+        with as_usage_error("this task cannot take text"):
+            self.frame = frame = collating.frame_of(inference, self.start)
+        # A translation task treats every line alike, so its frame can stand in for its samples.
+        collater = type(self.task).build_dataset_for_inference.__module__
+        is_framed = collater.startswith(KNOWN_TASKS) and "translation" in collater
+        self.needs_samples = self.is_factored or not (inference.takes_tokens and is_framed)
         self.needs_targets = options.score_reference or options.prefix_size > 0
         self.truncates = options.truncate_input or getattr(cfg.task, "truncate_source", False)
         self.skips = cfg.dataset.skip_invalid_size_inputs_valid_test
-        with as_usage_error("this task cannot take text"):
-            self.added = self._sample([[known.unk()]])["net_input"]["src_tokens"].size(1) - 1
+        self.added = len(frame.before_source + frame.after_source)
         source_positions, target_positions = _positions(self.loaded.max_positions)
         self.longest_source = source_positions - self.added
-        self.longest_target = target_positions - len(self.frame.before + self.frame.after)
+        self.longest_target = target_positions - len(frame.before_target + frame.after_target)
         self.tokens = self.unknowns = 0
         self.has_warned = False
 
+    def submissions(self, window: list[Item]) -> Iterator[Submission[Item]]:
+        if self.tokenizers:
+            lines = (item.record.get("text", item.text or "").strip() for item in window)
+            self.encoded = self.tokenizers.encode([*filterfalse(has_overlong_word, lines)])
+        return super().submissions(window)
+
     def prepare(self, item: Item) -> None:
-        if item.record:
-            item.text, item.factors = item.record["text"], item.record.get("factors")
-        elif self.options.constraints or self.is_factored:
-            self._split_line(item)
-        item.text, tokens = self.encoder.source((item.text or "").strip())
-        if item.record and tokens:
-            with as_usage_error(item.name, usage_errors_too=True):
-                tokens = self._apply_keys(item, tokens)
-        if item.references:
-            if self.needs_targets:
-                item.reference_tokens = self.encoder.target(item.references[0])
-            item.references = as_scored(item.references, self.detokenizer.subwords)
+        try:
+            tokens = self._encode(item)
+        except UsageError as error:
+            raise UsageError(f"{item.name}: {error}") from None
         if len(tokens) > self.longest_source:
             tokens = self._cut(item, tokens)
         item.size = len(tokens) + self.added
@@ -77,7 +84,29 @@ class TextSource(Source):
         if tokens or self.decodes_blank_lines:
             item.inputs = tokens
 
-    def collate_all(self, items: list[Item]) -> Iterator[Batch]:
+    def _encode(self, item: Item) -> list[int]:
+        """Return the line's tokens, and read all else that it comes with."""
+        if item.record:
+            check_keys(item.record)
+            item.text, item.factors = item.record["text"], item.record.get("factors")
+        elif self.options.constraints or self.is_factored:
+            self._split_line(item)
+        line = (item.text or "").strip()
+        item.text, tokens = self.encoder.source(line, self.encoded.get(line))
+        if item.record and tokens:
+            tokens = self._apply_keys(item, tokens)
+        if item.references:
+            if self.needs_targets:
+                item.reference_tokens = self.encoder.target(item.references[0])
+            item.references = as_scored(item.references, self.detokenizer.subwords)
+            if self.options.score_reference:
+                item.given_output = item.references[0]
+            elif size := self.options.prefix_size:
+                target = self.frame.before_target + (item.reference_tokens or [])
+                item.prefix = tuple(target + self.frame.after_target)[:size]
+        return tokens
+
+    def collate_all(self, items: list[Item]) -> Iterator[Submission[Item]]:
         self.tokens += sum(len(item.inputs) for item in items)
         self.unknowns += sum(item.inputs.count(self.encoder.unk) for item in items)
         is_suspicious = self.unknowns > max(FEWEST_SUSPICIOUS - 1, SUSPICIOUS_SHARE * self.tokens)
@@ -89,36 +118,36 @@ class TextSource(Source):
             )
         return super().collate_all(items)
 
-    def collate(self, items: list[Item]) -> Batch:
-        sample = self._sample([item.inputs for item in items])
+    def collate(self, items: list[Item]) -> Submission[Item]:
+        frame, pad = self.frame, self.detokenizer.pad
+        if not self.needs_samples:
+            for item in items:
+                item.source = frame.before_source + item.inputs + frame.after_source
+                item.start_token, item.prefix = frame.start_token, item.prefix or frame.prefix
+            return Submission(items)
+        end = self.detokenizer.source_dictionary.eos()
+        sample = collating.collate(self.task, [[*self.start, *item.inputs, end] for item in items])
         items = [items[row] for row in sample["id"].tolist()]
         sample["id"] = torch.tensor([item.number for item in items])
-        batch = Batch.of(items, sample)
-        sample["records"] = [
-            record and self.encoder.with_phrases_spelt(record) for record in sample["records"]
-        ]
-        if self.options.constraints and not self.decoder.heeds_records:
+        for item, source in zip(items, sample["net_input"]["src_tokens"].tolist(), strict=True):
+            item.source = source
+        if self.options.constraints and not self.inference.reads_guides:
             phrases = [list(map(torch.IntTensor, item.phrases)) for item in items]
             sample["constraints"] = pack_constraints(phrases)
         if self.is_factored:
             factors, texts = [item.factors for item in items], [item.text for item in items]
-            self.task.add_source_factors(sample, factors, texts)
-        return self.with_targets(batch) if self.needs_targets else batch
-
-    def with_targets(self, batch: Batch) -> Batch:
-        """Add the references that `--score-reference` and `--prefix-size` read."""
-        assert batch.sample is not None
-        references = [item.reference_tokens or [] for item in batch.items]
-        collating.add_targets(batch.sample, references, self.frame, self.detokenizer.pad)
-        size = self.options.prefix_size
-        return batch._replace(prefix=batch.sample["target"][:, :size]) if size else batch
+            named = sample | {"names": [item.name for item in items]}
+            self.task.add_source_factors(named, factors, texts)
+        if self.needs_targets:
+            references = [item.reference_tokens or [] for item in items]
+            collating.add_targets(sample, references, frame, pad)
+        return Submission(items, sample)
 
     def _split_line(self, item: Item) -> None:
         if self.options.constraints:
             item.text, item.record["constraints"] = split_phrases(item.text or "")
         if self.is_factored:
-            with as_usage_error(item.name, usage_errors_too=True):
-                item.text, item.factors = self.task.split_factors(item.text)
+            item.text, item.factors = self.task.split_factors(item.text)
 
     def _apply_keys(self, item: Item, tokens: list[int]) -> list[int]:
         """Apply the keys that change the source or the output's text. The search reads the rest."""
@@ -128,14 +157,14 @@ class TextSource(Source):
         ):
             phrases = [phrases] if isinstance(phrases, str) else phrases
             item.phrases = [self.encoder.target(str(each)) for each in phrases]
-        for key in () if self.decoder.heeds_records else filter(record.get, RECORD_KEYS):
-            if not (key == "constraints" and item.phrases):  # fairseq's search has those too
+        for key in filter(record.get, GUIDING_KEYS):
+            # fairseq's own search can require phrases too.
+            if not (self.inference.reads_guides or (key == "constraints" and item.phrases)):
                 raise UsageError(f'"{key}" needs the plugin\'s beam search')
-        for key in () if self.is_factored else ("factors", "source_prefix_factors"):
-            if record.get(key):
+        for key in filter(record.get, ("factors", "source_prefix_factors")):
+            if not self.is_factored:
                 warn(f'"{key}": no effect on this task')
-        if "target_prefix_factors" in record and "target_prefix_factors" not in RECORD_KEYS:
-            warn('"target_prefix_factors": no effect')
+        item.given_keys, item.record = record, self.encoder.with_phrases_spelt(record)
         item.hidden_prefix = self.encoder.hidden_prefix(record)
         prefix, prefix_tokens = self.encoder.source_prefix(record)
         prefix_factors = record.get("source_prefix_factors")
@@ -170,10 +199,6 @@ class TextSource(Source):
             )
         logger.warning("%s: %s, so it is left empty", item.name, cause)
         item.error, item.is_skipped = cause, True
-
-    def _sample(self, sources: list[list[int]]) -> dict[str, Any]:
-        start, end = self.start, self.detokenizer.source_dictionary.eos()
-        return collating.collate(self.task, [[*start, *tokens, end] for tokens in sources])
 
 
 def _positions(limit: Any) -> tuple[Any, Any]:

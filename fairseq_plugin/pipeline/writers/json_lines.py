@@ -6,8 +6,12 @@ from typing import Any
 from fairseq_plugin.formats.records import Record, as_line
 from fairseq_plugin.notices import warn
 from fairseq_plugin.options import GenerationOptions
-from fairseq_plugin.pipeline.detokenizer import Answer, Hypothesis
+from fairseq_plugin.pipeline.detokenizer import Answer
+from fairseq_plugin.pipeline.items import Item
 from fairseq_plugin.pipeline.writers.text import OutputFile
+from fairseq_plugin.search.hypothesis import Hypothesis
+
+SIGNALS = ("error", "finish_reason")  # These keys mean something by being there at all.
 
 
 class JsonWriter(OutputFile):
@@ -16,41 +20,52 @@ class JsonWriter(OutputFile):
 
 
 def record_of(answer: Answer, options: GenerationOptions) -> Record:
-    item, hypotheses = answer.item, answer.hypotheses
-    ours: Record = {"translation": "", "score": None}
+    return with_given_keys(answer.item, own_keys(answer, options))
+
+
+def own_keys(answer: Answer, options: GenerationOptions) -> Record:
+    """Return the keys that decoding gives a line."""
+    hypotheses = answer.hypotheses
+    ours: Record = {"translation": answer.output, "score": None}
     if hypotheses:
         ours = _described(answer, hypotheses[0], answer.output, options)
-    elif item.error:
-        ours["error"] = item.error
+    elif answer.item.error:
+        ours["error"] = answer.item.error
     if options.nbest > 1:
-        ours["nbest"] = [
-            _described(answer, each, answer.detokenizer.decode(answer.words(each)), options)
-            for each in hypotheses[: options.nbest]
-            if "error" not in each
-        ]
-    for key in ours.keys() & item.record.keys():
-        warn(f"the output's \"{key}\" takes the place of the input's")
-    return {"id": item.number, **ours, **item.record, **ours}
+        best = hypotheses[: options.nbest]
+        ours["nbest"] = [_described(answer, each, answer.text(each), options) for each in best]
+    return ours
+
+
+def with_given_keys(item: Item, ours: Record) -> Record:
+    """Add the input's keys. One that has a name of ours gets `input_` before it."""
+    record, given = {"id": item.number, **ours}, item.given_keys or item.record
+    for key, value in given.items():
+        if key in ours or key in SIGNALS:
+            while key in given:
+                key = f"input_{key}"
+        record[key] = value
+    return record
 
 
 def _described(
     answer: Answer, hypothesis: Hypothesis, output: str, options: GenerationOptions
 ) -> Record:
-    if "error" in hypothesis:
-        return {"translation": "", "score": None, "error": hypothesis["error"]}
     known = answer.detokenizer.target_dictionary
-    record = {"translation": output, "score": _base_two(float(hypothesis["score"]))}
+    record = {"translation": output, "score": _base_two(float(hypothesis.score))}
+    if hypothesis.is_cut:
+        record["finish_reason"] = "length"
     for number, factors in enumerate(answer.factors(hypothesis, decoded=True), 1):
         record[f"factor{number}"] = " ".join(factors)
     if options.token_scores:
-        record["tokens"] = [known[token] for token in hypothesis["tokens"].tolist()]
-        record["token_scores"] = list(map(_base_two, hypothesis["positional_scores"].tolist()))
+        record["tokens"] = [known[token] for token in hypothesis.tokens.tolist()]
+        record["token_scores"] = list(map(_base_two, hypothesis.token_scores.tolist()))
     if options.print_alignment:
-        record["alignment"] = _alignment(hypothesis["alignment"], options.print_alignment)
+        record["alignment"] = _alignment(hypothesis.alignment, options.print_alignment)
     if options.print_step:
-        record["steps"] = int(hypothesis.get("steps", len(hypothesis["tokens"])))
+        record["steps"] = hypothesis.step_count
     if options.retain_iter_history:
-        record["history"] = [known.string(each["tokens"]) for each in hypothesis.get("history", ())]
+        record["history"] = [known.string(each) for each in hypothesis.history]
     return record
 
 

@@ -4,8 +4,10 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
+
 from fairseq_plugin.errors import UsageError
-from fairseq_plugin.generators import failures
+from fairseq_plugin.generators.base import GAVE_NAN
 from fairseq_plugin.options import GenerationOptions
 from fairseq_plugin.pipeline.detokenizer import Answer
 from fairseq_plugin.pipeline.writers import Writer
@@ -23,7 +25,7 @@ class KaldiWriter(Writer):
     def render(self, answer: Answer) -> tuple[str, bytes] | None:
         if not answer.hypotheses:
             return None
-        key, scores = answer.item.record["id"], answer.hypotheses[0].get("frame_scores")
+        key, scores = answer.item.record["id"], answer.hypotheses[0].frame_scores
         is_matrix = self.options.generator == "logprobs"
         return key, self._matrix(key, scores) if is_matrix else f"{answer.line}\n".encode()
 
@@ -51,11 +53,11 @@ class KaldiWriter(Writer):
         # Kaldi would skip an empty matrix, and exit as if all were well.
         if not len(scores):
             raise UsageError(f"utterance {key} is too short: the model gives it no frames")
-        if scores.isnan().any():
-            raise UsageError(f"utterance {key}: {failures.GAVE_NAN}")
+        if np.isnan(scores).any():
+            raise UsageError(f"utterance {key}: {GAVE_NAN}")
         if self.options.compress:
-            if scores.isinf().any():
+            if np.isinf(scores).any():
                 raise UsageError(f"utterance {key}: --compress cannot hold its infinite scores")
-            return kaldi_matrices.as_compressed(scores.numpy())
+            return kaldi_matrices.as_compressed(scores)
         encode = kaldi_matrices.as_text if self.table.is_text else kaldi_matrices.as_binary
-        return encode(scores.numpy())
+        return encode(scores)

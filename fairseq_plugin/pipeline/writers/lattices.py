@@ -21,7 +21,7 @@ class LatticeWriter(Writer):
         self.file: IO[bytes] | None = None
 
     def render(self, answer: Answer) -> str | None:
-        return answer.hypotheses[0].get("lattice") if answer.hypotheses else None
+        return answer.hypotheses[0].lattice if answer.hypotheses else None
 
     def write(self, parts: list[str]) -> None:
         opened = contextlib.nullcontext(self.file) if self.file else open_output(self.path, True)

@@ -4,11 +4,15 @@ import math
 from collections.abc import Iterator
 from typing import Any, TextIO
 
+import numpy as np
+
 from fairseq_plugin.formats.atomic import writing
 from fairseq_plugin.notices import warn
 from fairseq_plugin.options import GenerationOptions
 from fairseq_plugin.pipeline.detokenizer import Answer
 from fairseq_plugin.pipeline.writers import Writer
+
+LOG_2 = np.float32(math.log(2))  # fairseq divides in fp32, which shows in the last digits.
 
 
 class LogWriter(Writer):
@@ -21,7 +25,7 @@ class LogWriter(Writer):
 
     def render(self, answer: Answer) -> str | None:
         item, detokenizer = answer.item, answer.detokenizer
-        if not answer.hypotheses:
+        if not (answer.hypotheses or (answer.has_failed and item.inputs is not None)):
             return None
         label, source = item.label or item.number, item.text or self._source(answer)
         lines = [] if source is None else [f"S-{label}\t{detokenizer.decode(source)}\n"]
@@ -32,31 +36,35 @@ class LogWriter(Writer):
         write_log(self.log, "".join(parts))
 
     def _source(self, answer: Answer) -> str | None:
-        if answer.source is None or answer.detokenizer.source_dictionary is None:
+        if answer.item.source is None or answer.detokenizer.source_dictionary is None:
             return None
-        return answer.detokenizer.source(answer.source)
+        return answer.detokenizer.source(answer.item.source)
 
     def _hypotheses(self, answer: Answer, label: int | str) -> Iterator[str]:
         options, detokenizer = self.options, answer.detokenizer
+        if not answer.hypotheses:  # Scripts count the lines, and clients wait for them.
+            score = -math.inf if answer.item.error else 0.0
+            empty = f"H-{label}\t{score}\t\nD-{label}\t{score}\t\nP-{label}\t{score:.4f}\n"
+            empty += f"A-{label}\t\n" * bool(options.print_alignment)
+            yield empty * min(options.nbest, options.beam)
         for hypothesis in answer.hypotheses[: options.nbest]:
             words = answer.words(hypothesis)
-            score = float(hypothesis["score"] / math.log(2))
-            token_scores = (hypothesis["positional_scores"] / math.log(2)).tolist()
+            score = float(np.float32(hypothesis.score) / LOG_2)
+            token_scores = (hypothesis.token_scores / LOG_2).tolist()
             yield f"H-{label}\t{score}\t{answer.with_factors(words, hypothesis)}\n"
             yield f"D-{label}\t{score}\t{detokenizer.subwords.decode(words)}\n"
-            yield f"P-{label}\t{' '.join(f'{each:.4f}' for each in token_scores)}\n"
+            yield f"P-{label}\t{' '.join([f'{each:.4f}' for each in token_scores])}\n"
             if options.print_alignment:
-                yield f"A-{label}\t{_alignment(hypothesis['alignment'], options.print_alignment)}\n"
+                yield f"A-{label}\t{_alignment(hypothesis.alignment, options.print_alignment)}\n"
             if options.print_step:
-                yield f"I-{label}\t{hypothesis.get('steps', len(hypothesis['tokens']))}\n"
+                yield f"I-{label}\t{hypothesis.step_count}\n"
             if options.retain_iter_history:
-                for step, earlier in enumerate(hypothesis.get("history", ())):
-                    draft = detokenizer.target_dictionary.string(earlier["tokens"])
-                    yield f"E-{label}_{step}\t{draft}\n"
+                for step, draft in enumerate(hypothesis.history):
+                    yield f"E-{label}_{step}\t{detokenizer.target_dictionary.string(draft)}\n"
 
 
 class InteractiveWriter(LogWriter):
-    """The lines of fairseq-interactive. A blank or bad line gets them too, since clients wait."""
+    """The lines of fairseq-interactive. A blank or bad line gets them too."""
 
     def render(self, answer: Answer) -> str | None:
         item, number, lines = answer.item, answer.item.number, []
@@ -64,14 +72,9 @@ class InteractiveWriter(LogWriter):
             return None
         if answer.detokenizer.source_dictionary is not None:
             lines.append(f"S-{number}\t{self._source(answer) or ''}\n")
-            lines.append(f"W-{number}\t{answer.seconds:.3f}\tseconds\n")
+            lines.append(f"W-{number}\t{item.seconds:.3f}\tseconds\n")
         lines += (f"C-{number}\t{answer.detokenizer.target(each)}\n" for each in item.phrases)
-        if answer.hypotheses:
-            return "".join([*lines, *self._hypotheses(answer, number)])
-        score = -math.inf if item.error else 0.0
-        empty = f"H-{number}\t{score}\t\nD-{number}\t{score}\t\nP-{number}\t{score:.4f}\n"
-        empty += f"A-{number}\t\n" * bool(self.options.print_alignment)
-        return "".join(lines) + empty * min(self.options.nbest, self.options.beam)
+        return "".join([*lines, *self._hypotheses(answer, number)])
 
 
 def write_log(log: TextIO, text: str) -> None:

@@ -5,6 +5,8 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 from fairseq_plugin import extras
 from fairseq_plugin.errors import UsageError
 from fairseq_plugin.formats.atomic import open_output
@@ -24,20 +26,18 @@ class PlotWriter(Writer):
         self.figures = extras.require("matplotlib.figure", "plot")
 
     def render(self, answer: Answer) -> tuple[int, bytes] | None:
-        item, source, detokenizer = answer.item, answer.source, answer.detokenizer
+        item, source, detokenizer = answer.item, answer.item.source, answer.detokenizer
         if item.number >= MOST_PLOTS:
             warn(f"--plot-attention draws only the first {MOST_PLOTS} sentences")
             return None
         best = answer.hypotheses[0] if answer.hypotheses else None
-        if best is None or "error" in best or not best["score"].isfinite():
+        if best is None or not np.isfinite(best.score):
             return None
-        attention = best.get("attention")
-        if source is None or attention is None or not attention.numel():
+        if source is None or best.attention is None:
             raise UsageError("--plot-attention needs a text model that reports its attention")
-        is_token = source != detokenizer.pad
-        across = [detokenizer.source_dictionary[n] for n in source[is_token].tolist()]
-        down = [detokenizer.target_dictionary[n] for n in best["tokens"].tolist()]
-        weights = attention.float().cpu().numpy()[is_token, : len(down)].T
+        across = [detokenizer.source_dictionary[n] for n in source if n != detokenizer.pad]
+        down = [detokenizer.target_dictionary[n] for n in best.tokens.tolist()]
+        weights = best.attention[np.asarray(source) != detokenizer.pad, : len(down)].T
 
         size = [min(MARGIN + CELL * len(labels), LARGEST) for labels in (across, down)]
         figure, picture = self.figures.Figure(figsize=size), io.BytesIO()

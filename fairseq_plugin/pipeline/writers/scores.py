@@ -19,11 +19,11 @@ class ScoreWriter(Writer):
         if not item.references:
             return None
         known = None if self.options.input_file else item.reference_tokens
-        tokens = best["tokens"].tolist() if best and known is not None else None
+        tokens = best.tokens.tolist() if best and known is not None else None
         likelihood = None
         if best and self.options.score_reference:
-            scores = best["positional_scores"]
-            likelihood = float(scores.double().sum()), len(scores)
+            scores = best.token_scores
+            likelihood = float(scores.sum(dtype="f8")), len(scores)
         return Pair(item.references, answer.line, known, tokens, likelihood)
 
     def write(self, parts: list[Any]) -> None:

@@ -77,6 +77,10 @@ class OutputFile(Writer):
 
 class TextWriter(OutputFile):
     def render(self, answer: Answer) -> str:
-        if answer.hypotheses and "factors" in answer.hypotheses[0]:
-            return answer.with_factors(answer.line, answer.hypotheses[0], decoded=True)
-        return answer.line
+        return line_of(answer)
+
+
+def line_of(answer: Answer) -> str:
+    if answer.hypotheses and answer.hypotheses[0].factor_symbols:
+        return answer.with_factors(answer.line, answer.hypotheses[0], decoded=True)
+    return answer.line

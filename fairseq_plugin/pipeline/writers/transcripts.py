@@ -2,7 +2,7 @@
 
 from fairseq_plugin.formats.records import Record, as_line
 from fairseq_plugin.options import GenerationOptions
-from fairseq_plugin.pipeline.detokenizer import Answer, Hypothesis
+from fairseq_plugin.pipeline.detokenizer import Answer
 from fairseq_plugin.pipeline.writers.json_lines import record_of
 from fairseq_plugin.pipeline.writers.text import OutputFile
 
@@ -22,7 +22,7 @@ class CtmWriter(OutputFile):
             f"{answer.item.record['id']} {CHANNEL} {word['start']:.3f} "
             f"{word['end'] - word['start']:.3f} {word['word']} {word['confidence']:.4f}"
             for hypothesis in answer.hypotheses[:1]
-            for word in hypothesis["words"]
+            for word in hypothesis.words or ()
         ]
         return "\n".join(lines) or None
 
@@ -31,14 +31,14 @@ def transcript_of(answer: Answer, options: GenerationOptions) -> Record:
     """Return a translation's record, with `text` in place of `translation`, and with `words`."""
     record = record_of(answer, options)
     if "nbest" in record:
-        sound = (each for each in answer.hypotheses if "error" not in each)
-        record["nbest"] = list(map(_with_words, record["nbest"], sound))
-    best = answer.hypotheses[0] if answer.hypotheses else {"words": []}
-    return {"id": record["id"], **_with_words(record, best)}
+        lists = (each.words for each in answer.hypotheses)
+        record["nbest"] = list(map(_with_words, record["nbest"], lists))
+    words = answer.hypotheses[0].words if answer.hypotheses else []
+    return {"id": record["id"], **_with_words(record, words)}
 
 
-def _with_words(record: Record, hypothesis: Hypothesis) -> Record:
+def _with_words(record: Record, words: list[Record] | None) -> Record:
     """Add the timed words to a record. They are None for an attention decoder."""
     first = {"text": record["translation"], "score": record["score"]}
     rest = {key: value for key, value in record.items() if key != "translation"}
-    return {**first, "words": hypothesis.get("words"), **rest}
+    return {**first, "words": words, **rest}

@@ -13,10 +13,9 @@ from fairseq_plugin.loading import speech_checkpoints, speech_choice
 from fairseq_plugin.notices import notice, warn
 from fairseq_plugin.options import GenerationOptions
 from fairseq_plugin.options.speech import SpeechOptions
-from fairseq_plugin.pipeline import metrics
+from fairseq_plugin.pipeline.inference import Inference
 from fairseq_plugin.pipeline.log import log_speed, logger
-from fairseq_plugin.pipeline.sources import fused_decoder
-from fairseq_plugin.pipeline.sources.audio import checks, loading
+from fairseq_plugin.pipeline.sources.audio import checks
 from fairseq_plugin.pipeline.sources.audio.corpora import Corpus, corpus_of
 from fairseq_plugin.pipeline.sources.audio.source import AudioSource
 from fairseq_plugin.speech import task as speech_task
@@ -48,9 +47,9 @@ class Utterances(AudioSource):
     def check_flags(cfg: Any, options: GenerationOptions) -> None:
         checks.check_flags(cfg, options)
 
-    def __init__(self, cfg: Any, shard: Shard):
-        loaded, subwords = loading.load(cfg, logger)
-        super().__init__(fused_decoder(loaded, subwords), subwords, shard)
+    def __init__(self, inference: Inference, shard: Shard):
+        super().__init__(inference, shard)
+        loaded, cfg = self.loaded, self.loaded.cfg
         if self.options.writes_ctm and not self.has_frame_scores:
             raise UsageError("CTM needs the times of words, which only --generator ctc gives")
         self.name, self.logged = cfg.dataset.gen_subset, 0
@@ -68,14 +67,6 @@ class Utterances(AudioSource):
         sizes = [os.path.getsize(path) for path in self.files() if os.path.isfile(path)]
         listed = repr((self.corpus.entries, self.corpus.references, sizes)).encode()
         return {"the utterances": f"sha256:{hashlib.sha256(listed).hexdigest()}"}
-
-    def build_metrics(self) -> metrics.Metrics:
-        cfg, options = self.loaded.cfg, self.options
-        rates: list[metrics.Metric] = []
-        if self.corpus.references:
-            rates += [metrics.ErrorRate("WER", str.split), metrics.ErrorRate("CER", str)]
-        is_asked = checks.asks_for_metric(cfg) or options.sacrebleu
-        return metrics.Metrics(cfg, options, self.detokenizer, rates, has_main=is_asked)
 
     def log_progress(self, totals: Counts) -> None:
         interval = max(1, self.loaded.cfg.common.log_interval)

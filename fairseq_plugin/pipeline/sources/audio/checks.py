@@ -10,21 +10,17 @@ from fairseq_plugin.formats.streams import is_stream
 from fairseq_plugin.loading import speech_choice
 from fairseq_plugin.notices import warn
 from fairseq_plugin.options import GenerationOptions
+from fairseq_plugin.options.scopes import Where
 from fairseq_plugin.pipeline.metrics import scoring_name
 from fairseq_plugin.speech import task as speech_task
 from fairseq_plugin.speech.kaldi.tables import Wspecifier
-
-FOR_TEXT = (
-    *("input_file", "input_format", "reference_file", "truncate_input", "plot_attention"),
-    *("constraints", "match_source_len", "prefix_size", "replace_unk", "score_reference"),
-)
 
 
 def check_flags(cfg: Any, options: GenerationOptions) -> None:
     speech_choice.refuse_audio(cfg)
     if speech_task.name_of(cfg) == speech_task.NAME:
         _check_data(str(cfg.task.data), options)
-    if flags := options.changed(*FOR_TEXT):
+    if flags := options.unused(Where.AUDIO):
         raise UsageError(f"{flags[0]} is for text: it does not work on utterances")
     table = None if options.wspecifier is None else Wspecifier.parse(options.wspecifier)
     if table and table.uses_standard_output and options.writes_to_stdout:

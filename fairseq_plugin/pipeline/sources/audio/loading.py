@@ -7,7 +7,6 @@ from typing import Any
 
 from fairseq_plugin.loading.models import LoadedModels
 from fairseq_plugin.notices import notice
-from fairseq_plugin.pipeline.sources import subwords_of
 from fairseq_plugin.speech import task as speech_task
 from fairseq_plugin.text.subwords import Subwords
 
@@ -26,7 +25,7 @@ def load(cfg: Any, logger: logging.Logger) -> tuple[LoadedModels, Subwords]:
     is_ours = speech_task.name_of(cfg) in (speech_task.NAME, *speech_task.MANIFEST_TASKS)
     if is_ours and loaded.options.generator != "logprobs":
         _choose_post_process(cfg, dictionary)
-    subwords = subwords_of(loaded)
+    subwords = loaded.subwords()
     if EspressoLetters.SPACE in dictionary and not (subwords.post_process or subwords.bpe):
         subwords = dataclasses.replace(subwords, bpe=EspressoLetters())
     return loaded, subwords

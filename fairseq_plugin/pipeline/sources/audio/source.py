@@ -1,31 +1,31 @@
 """Turns a corpus's utterances into batches, for fairseq-generate and for `transcribe`."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
+from fairseq_plugin.engine.submission import Limits, Submission
 from fairseq_plugin.errors import UsageError
 from fairseq_plugin.formats.shards import Shard
 from fairseq_plugin.generators.beam import BeamGenerator
 from fairseq_plugin.generators.ctc_beam import CtcBeamGenerator
 from fairseq_plugin.generators.frame_scores import FrameScorer
-from fairseq_plugin.hooks.decoder import Call, Decoder
 from fairseq_plugin.notices import notice
-from fairseq_plugin.options.speech import FOR_CTC_BEAM, FRAMING
-from fairseq_plugin.pipeline.batching import Limits
-from fairseq_plugin.pipeline.items import Batch, Item
+from fairseq_plugin.options.scopes import Where
+from fairseq_plugin.options.speech import SpeechOptions
+from fairseq_plugin.pipeline.inference import Inference
+from fairseq_plugin.pipeline.items import Item
 from fairseq_plugin.pipeline.log import logger
-from fairseq_plugin.pipeline.sources import Source
+from fairseq_plugin.pipeline.sources import WHOLE_INPUT, Source
 from fairseq_plugin.pipeline.sources.audio.corpora import Corpus
 from fairseq_plugin.pipeline.sources.audio.front_end import FrontEnd
 from fairseq_plugin.speech.acoustic import acoustic, encoders
 from fairseq_plugin.speech.acoustic.chunks import LongInput
 from fairseq_plugin.speech.audio.reader import SizeError
-from fairseq_plugin.text.subwords import Subwords
 
-BATCHES_A_WINDOW = 4  # Only one window's audio is held in memory.
+BATCHES_A_WINDOW = 4  # Only two windows' audio is held in memory.
 SECONDS_A_BATCH = {"cpu": 30, "cuda": 240}
 TYPICAL_SECONDS = 10  # of an utterance whose length is not known until it is read
 
@@ -36,9 +36,9 @@ class AudioSource(Source):
     unit = "utterances"
     layout = "blocks"
 
-    def __init__(self, decoder: Decoder, subwords: Subwords, shard: Shard):
-        super().__init__(decoder, subwords, shard)
-        loaded, generator = self.loaded, decoder.generator
+    def __init__(self, inference: Inference, shard: Shard = WHOLE_INPUT):
+        super().__init__(inference, shard)
+        loaded, generator, subwords = self.loaded, inference.generator, inference.subwords
         self.subwords, self.detokenizer.tidies_spaces = subwords, True
         if isinstance(generator, CtcBeamGenerator):  # It writes whole words.
             self.detokenizer.subwords = dataclasses.replace(subwords, bpe=None)
@@ -51,10 +51,10 @@ class AudioSource(Source):
             self.may_pad = encoders.encode_apart(loaded.models, self.options.engine)
         if not self.may_pad:
             notice("only utterances of one length share a batch: padding would change the output")
-        self.limits = Limits(loaded.cfg.dataset.max_tokens, loaded.cfg.dataset.batch_size)
-        if not (self.limits.tokens or self.limits.items):
+        self.size_multiple = 1
+        if not any(self.limits):
             seconds = SECONDS_A_BATCH["cuda" if loaded.uses_cuda else "cpu"]
-            self.limits = Limits(seconds * self.front_end.per_second)
+            self.limits = Limits(tokens=seconds * self.front_end.per_second)
 
     def take(self, corpus: Corpus, keys: list[str]) -> None:
         """Make an item of each key. A bad header is found now, before anything is decoded."""
@@ -69,7 +69,9 @@ class AudioSource(Source):
 
     def windows(self, ranks: int) -> Iterator[list[Item]]:
         limits, window, size = self.limits, [], 0
-        most = min(BATCHES_A_WINDOW * (limits.items or self.size or 1), self.options.window_lines)
+        most = min(
+            BATCHES_A_WINDOW * (limits.sentences or self.size or 1), self.options.window_lines
+        )
         for item in self.items:
             window.append(dataclasses.replace(item))  # The copy's audio is freed with its window.
             size += item.size
@@ -83,22 +85,24 @@ class AudioSource(Source):
     def prepare(self, item: Item) -> None:
         self._attempt(self._read, item)
 
-    def collate(self, items: list[Item]) -> Batch:
+    def collate(self, items: list[Item]) -> Submission[Item]:
         sample: dict[str, Any] = {"id": torch.tensor([item.number for item in items])}
         sample["inputs_a_second"] = self.front_end.per_second
         inputs = [item.inputs for item in items]
         if isinstance(inputs[0], LongInput):
-            return Batch.of(items, sample | {"net_input": {}, "long_input": inputs[0]})
+            return Submission(items, sample | {"net_input": {}, "long_input": inputs[0]})
         sample["net_input"] = acoustic.net_input(self.loaded.models[0], inputs)
-        return Batch.of(items, sample)
+        return Submission(items, sample)
 
-    def find_fault(self, batch: Batch) -> None:
-        for item in batch.items:
+    def find_fault(self, items: Sequence[Item]) -> None:
+        for item in items:
             if isinstance(item.inputs, LongInput):
                 continue  # It was alone already, and decoding it again could take an hour.
             try:
-                for _, results in self.decoder.decode([Call(None, self.collate([item]).sample)]):
-                    list(results)
+                self.inference.submit(
+                    alone := self.collate([dataclasses.replace(item, encodings=())])
+                )
+                alone.wait()
             except (RuntimeError, UsageError) as error:
                 cause = str(error).removeprefix(f"{item.name}: ")
                 if not isinstance(error, UsageError):
@@ -107,13 +111,14 @@ class AudioSource(Source):
                 raise UsageError(f"{item.name}: {cause}") from error
 
     def _check_search(self) -> None:
-        if flags := self.options.changed(*FRAMING, *FOR_CTC_BEAM):
+        for_speech = self.options.changed(*SpeechOptions.__dataclass_fields__)
+        if flags := [each for each in self.options.unused(Where.SEARCH) if each in for_speech]:
             raise UsageError(f"{flags[0]} needs frame scores: --generator ctc or logprobs")
         if any(not hasattr(each, "decoder") for each in self.loaded.models):
             advice = "--generator ctc decodes its frame scores"
             raise UsageError(f"a model in --path has no decoder to search: {advice}")
         if self.detokenizer.source_dictionary is not None:
-            flags = self.options.changed("wspecifier", "convert_audio") or ["--output-format ctm"]
+            flags = for_speech or ["--output-format ctm"]
             raise UsageError(f"{flags[0]} is for speech, and this task reads text")
 
     def _check(self, item: Item) -> None:
@@ -143,6 +148,6 @@ class AudioSource(Source):
                 item.error, item.is_skipped = str(error), True
             else:
                 hint = "--skip-invalid-size-inputs-valid-test leaves it out"
-                self._reject(item, UsageError(f"{error} ({hint})"))
+                self.reject(item, UsageError(f"{error} ({hint})"))
         except UsageError as error:
-            self._reject(item, error)
+            self.reject(item, error)

@@ -15,7 +15,7 @@ from job_runs import Jobs
 import fairseq_plugin
 from fairseq_plugin import UsageError
 
-DOCS = Path(__file__).parents[1] / "docs"
+DOCS = Path(__file__).parents[2] / "docs"
 
 
 @pytest.fixture
