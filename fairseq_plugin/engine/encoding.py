@@ -45,7 +45,8 @@ def encode(
     if net_input is None:
         outputs, by_member = [], [_encode_tokens(each, requests) for each in members]
     else:
-        tokens = samples.host_tokens(net_input)
+        sources = [request.source for request in requests]
+        tokens = None if sources[0] is None else np.array(sources)
         pairs = [encode_with(each, net_input, tokens) for each in members]
         outputs, by_member = [each[0] for each in pairs], [each[1] for each in pairs]
     for row, (request, *encodings) in enumerate(zip(requests, *by_member, strict=True)):
