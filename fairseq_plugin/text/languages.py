@@ -3,10 +3,12 @@
 import difflib
 import functools
 from collections.abc import Collection
-
-from langcodes import Language
+from typing import TYPE_CHECKING
 
 from fairseq_plugin.errors import UsageError
+
+if TYPE_CHECKING:
+    from langcodes import Language
 
 # Chinese and Japanese put no space between sentences. Thai and its neighbours do.
 UNSPACED_SCRIPTS = ("Hans", "Hant", "Jpan")
@@ -34,7 +36,9 @@ def spaces_sentences(code: str | None) -> bool:
 
 
 @functools.lru_cache(1024)
-def _parse(code: str | None) -> Language | None:
+def _parse(code: str | None) -> "Language | None":
+    from langcodes import Language  # It takes a tenth of a second, and most commands need none.
+
     try:
         parsed = Language.get(code or "")
     except ValueError:
