@@ -42,10 +42,11 @@ test-asan: $(TESTING)
 	mkdir -p build/asan
 	cp -R fairseq_plugin hatch_build.py build/asan
 	rm -f build/asan/fairseq_plugin/kernels/native/*.so
-	CXX="$(CXX) -fsanitize=address -g1" $(RUN) build/asan/hatch_build.py
+	CXX="$(CXX) -fsanitize=address --param asan-instrumentation-with-call-threshold=0 -g1" $(RUN) build/asan/hatch_build.py
 	PYTHONPATH=$(abspath build/asan) ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		$(RUN) -m pytest --capture=sys tests/kernels/test_native.py $(ARGS)
+		$(RUN) -m pytest --capture=sys tests/kernels/test_native.py \
+		tests/engine/test_native_runner.py $(ARGS)
 
 test-gpu: $(TESTING)
 	@$(RUN) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU")'

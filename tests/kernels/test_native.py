@@ -119,10 +119,20 @@ def test_int8_does_not_saturate():
     assert_close(native.Matrix(weight, precision="int8")(rows), rows @ weight.T, rtol=0.02, atol=0)
 
 
-def test_int8_is_within_two_percent():
+@pytest.mark.parametrize("storage", ["int16", "int8"])
+def test_no_sum_of_integers_overflows(storage):
+    """A vector times itself is the largest sum that its scale allows, whatever its sparsity."""
+    kept = torch.rand(600, 96) < torch.rand(600, 1) ** 2
+    vectors = torch.cat([torch.randn(600, 96) * kept, torch.randn(600, 96).sign() * kept])
+    vectors = functional.normalize(torch.cat([vectors, vectors.abs(), -vectors.abs()]))
+    for some in vectors.split(200):
+        assert_close(native.Matrix(some, precision=storage)(some), some @ some.T, rtol=0, atol=0.03)
+
+
+def test_int8_is_within_one_and_a_half_percent():
     weight, rows = torch.randn(64, 512) * torch.rand(64, 1), torch.randn(64, 512)
     ratios = native.Matrix(weight, precision="int8")(rows).sub(rows @ weight.T) / weight.norm(dim=1)
-    assert ratios.square().mean().sqrt() < 0.02
+    assert ratios.square().mean().sqrt() < 0.015
 
 
 def test_routes(monkeypatch):
@@ -453,6 +463,21 @@ def test_normalise_and_maxima():
     assert normalisers[:3].isnan().all()
     assert_close(normalisers[3:], logits[3:].double().logsumexp(1).float(), rtol=2e-7, atol=0)
     assert torch.equal(maxima[1:], logits[1:].view(8, -1, 128).amax(2))
+
+
+def test_a_screened_layer_is_exact_for_the_best_tokens_and_the_pinned_ones():
+    weight, rows = torch.randn(1000, 40), torch.randn(70, 40)
+    bias = functional.pad(torch.randn(1000), (0, 24), value=-torch.inf)
+    layer, pinned = native.ScreenedLayer(weight, bias), torch.randint(1000, (70, 2))
+    logits = torch.empty(70, 1024)
+    normalisers, maxima = on_any_threads(lambda: layer(rows, logits, 32, pinned))
+    expected = functional.linear(rows, weight, bias[:1000]).log_softmax(1)
+    exact = torch.cat([expected.topk(10).indices, pinned], 1)
+    found = logits - normalisers.unsqueeze(1)
+    assert_close(found.gather(1, exact), expected.gather(1, exact), rtol=0, atol=1e-3)
+    assert torch.equal(maxima, logits.view(70, -1, 128).amax(2))
+    with pytest.raises(IndexError):
+        layer(rows, logits, 32, pinned + 1000)
 
 
 @pytest.mark.parametrize("count", [1, 10, 300])
