@@ -110,7 +110,8 @@ class Model:
 
     def stream(self, inputs: Iterable[Input], **options: Any) -> Iterator[Result]:
         """Yield what `generate` would return. The inputs are read only a little way ahead."""
-        source, items = self._text_setup(options).source, _items(inputs, "stream")
+        source, items = copy.copy(self._text_setup(options).source), _items(inputs, "stream")
+        source.keeps_going = True  # As in a pipe, a bad line gets an error and ends nothing.
         flow = self._flow(source, functools.partial(as_result, source.options))
         size = min(source.options.window_lines, STREAM_WINDOW)
         return self._results(flow, _timely_windows(items, size, flow))

@@ -14,6 +14,8 @@ from job_runs import Jobs
 
 import fairseq_plugin
 from fairseq_plugin import UsageError
+from fairseq_plugin.options import GenerationOptions
+from fairseq_plugin.options.scopes import FAIRSEQ_SCOPES
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -119,3 +121,30 @@ def test_the_manuals_web_service(zoo, model, monkeypatch):
             server.shutdown()
     assert (status, list(refusal)) == (400, ["error"])
     assert [each["translation"] for _, each in replies] == model.translate(zoo.lines["xx"])
+
+
+def test_an_option_with_no_effect_on_the_call_is_named(model, caplog):
+    model.translate(["w1"], beam_threshold=3, token_scores=True, shortlist_topk=5, lenpen=2)
+    model.score(["w1"], ["w2"], beam=2)
+    assert sorted(line for line in caplog.messages if "no effect" in line) == [
+        "--beam-threshold: no effect in a beam search",
+        "--beam: no effect with --score-reference",
+        "--shortlist-topk: no effect without --shortlist",
+        "--token-scores: no effect in translate(): call generate()",
+    ]
+
+
+def test_every_option_says_where_it_applies():
+    for name, field in GenerationOptions.__dataclass_fields__.items():
+        assert name == "_name" or ("scope" in field.metadata) != (name in FAIRSEQ_SCOPES), name
+
+
+def test_a_convolutional_model_takes_each_calls_beam(zoo):
+    lines = zoo.lines["xx"][:4]
+
+    def load(**options):
+        return fairseq_plugin.load(zoo.path("fconv"), zoo.data, max_len_b=8, cpu=True, **options)
+
+    model = load()
+    for beam in (2, 1, 5):
+        assert model.generate(lines, beam=beam) == load(beam=beam).generate(lines)

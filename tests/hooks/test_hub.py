@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import torch
 from fairseq import checkpoint_utils
 from fairseq.hub_utils import GeneratorHubInterface
 from fairseq.models.bart import BARTHubInterface
@@ -98,3 +99,33 @@ def test_nothing_is_dropped_in_silence(zoo, caplog):
             hub.translate(["w1"], **keywords)
     with pytest.raises(UsageError, match="go to the hub's translate"):
         hub.generate(hub.encode("w1"), avoid=["w1"])
+
+
+@pytest.mark.parametrize("generator", ["beam", "stock"])
+def test_each_sentence_gets_its_own_row_of_the_arguments(zoo, generator):
+    hub, lines = hub_of(zoo), ["w1", "", "w2 w3 w4", "w5 w6", "w7 w8 w9 w1"]
+    hub.cfg.dataset.batch_size = 2
+    words = [f"w{number}" for number in range(5)]
+    tokens = torch.tensor([[zoo.dictionary.index(word)] for word in words])
+    expected, how = ["w0", "", *words[2:]], {"generator": generator, **SHORT}
+
+    found = hub.translate(lines, inference_step_args={"prefix_tokens": tokens}, **how)
+    assert [each[:2] for each in found] == expected
+    found = hub.translate(lines, prefix_allowed_tokens_fn=lambda n, _: [2, int(tokens[n])], **how)
+    assert [each[:2] for each in found] == expected
+    with pytest.raises(UsageError, match=r"prefix_tokens has 3 row\(s\) for 5"):
+        hub.translate(lines, inference_step_args={"prefix_tokens": tokens[:3]}, **how)
+
+
+def test_barts_hub_asks_for_allowed_tokens_by_the_callers_numbers(zoo):
+    models, cfg, task = checkpoint_utils.load_model_ensemble_and_task([zoo.path("bart")])
+    cfg.dataset.batch_size = 2
+    hub = BARTHubInterface(cfg, task, models[0])
+    sources = [torch.tensor([0, *[5] * length, 2]) for length in (1, 4, 2, 5, 3)]
+    found = hub.generate(
+        sources,
+        prefix_allowed_tokens_fn=lambda n, so_far: [0] if len(so_far) == 1 else [4 + n, 2],
+        max_len_b=3,
+        min_len=2,
+    )
+    assert [{*best["tokens"].tolist()} - {0, 2} for best, *_ in found] == [{n} for n in range(4, 9)]
