@@ -35,7 +35,7 @@ test-install:
 	$(PYTHON) scripts/check_install.py .
 
 test-package: dist
-	$(PYTHON) scripts/check_install.py dist/*.whl "git+file://$(CURDIR)"
+	$(PYTHON) scripts/check_install.py dist/*.whl "git+file://localhost$(CURDIR)"
 
 # A copy of the package gets the checked kernels. The C++ library is preloaded for torch's exceptions.
 test-asan: $(TESTING)

@@ -3,6 +3,7 @@
 import sys
 from pathlib import Path
 
+from benchmarks import BUILD
 from benchmarks.command import Word, run, script
 from benchmarks.inputs.cache import cached
 from benchmarks.inputs.sample import write_lines
@@ -37,11 +38,16 @@ _TRAINING = """
     --num-workers 0 --disable-validation --no-epoch-checkpoints --no-save-optimizer-state
     --log-format simple
 """
+# This is fairseq-train. A CMLM would share one dictionary by default, which no flag turns off.
+_TRAIN = """
+from fairseq_cli.train import cli_main
+cli_main(lambda parser: parser.set_defaults(share_all_embeddings=False))
+"""
 
 
 def corpus() -> Path:
     """Return a folder with the text, as train.src, train.tgt and so on, and binarised in bin/."""
-    return cached("toy-corpus", [], write_corpus, SENTENCES)
+    return cached("toy-corpus", [], _write_corpus, SENTENCES)
 
 
 def trained(name: str) -> Path:
@@ -50,8 +56,8 @@ def trained(name: str) -> Path:
     flags = f"{recipe} {_TRAINING} --total-num-update {updates} --max-update {updates}".split()
 
     def train(out: Path) -> None:
-        print(f"Training a tiny {name}, once (about half a minute) ...", file=sys.stderr)
-        run([script("fairseq-train"), data, *flags, "--save-dir", out], out / "train.log")
+        print(f"Training a tiny {name}, once (a minute at most) ...", file=sys.stderr)
+        run([sys.executable, "-c", _TRAIN, data, *flags, "--save-dir", out], BUILD / "train.log")
 
     return cached(f"toy-{name}", data.glob("train.*"), train, flags) / "checkpoint_last.pt"
 
@@ -73,7 +79,7 @@ def binarise(folder: Path, subsets: list[str]) -> Path:
     return data
 
 
-def write_corpus(out: Path) -> None:
+def _write_corpus(out: Path) -> None:
     languages = ToyLanguages(seed=1)
     for subset, count in SENTENCES.items():
         pairs: list[tuple[str, str]] = []
