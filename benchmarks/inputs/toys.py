@@ -56,7 +56,7 @@ def trained(name: str) -> Path:
     flags = f"{recipe} {_TRAINING} --total-num-update {updates} --max-update {updates}".split()
 
     def train(out: Path) -> None:
-        print(f"Training a tiny {name}, once (a minute at most) ...", file=sys.stderr)
+        print(f"Training a tiny {name}, which is kept for later runs ...", file=sys.stderr)
         run([sys.executable, "-c", _TRAIN, data, *flags, "--save-dir", out], BUILD / "train.log")
 
     return cached(f"toy-{name}", data.glob("train.*"), train, flags) / "checkpoint_last.pt"
