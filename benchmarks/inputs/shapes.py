@@ -61,7 +61,8 @@ def write_grown(checkpoint: Path, data: Path, shape: Shape | int, out: Path) -> 
     weights = {name: tensor.float() for name, tensor in state["model"].items()}
     is_joined = getattr(config, "share_all_embeddings", False)
 
-    added = getattr(shape, "words", shape) - len(weights["decoder.embed_tokens.weight"])
+    words = shape.words if isinstance(shape, Shape) else shape
+    added = words - len(weights["decoder.embed_tokens.weight"])
     weights = _with_more_words(weights, max(0, added), STACKS if is_joined else ("decoder",))
     if isinstance(shape, Shape):
         weights = _deepened(_widened(weights, config, shape), config, shape.layers)
