@@ -68,6 +68,8 @@ class SearchBackend:
 
     def build(self, capacity: Capacity) -> RunningBatch:
         streams = self._streams_for_graphs()
+        if streams:
+            capacity = capacity.with_room_to_grow(self.settings.wants_attention)
         cache = Cache(capacity, bool(streams))
         scorer = self._scorer(capacity, cache, streams)
         search = build_search(scorer, self.settings, capacity, cache, self.kernels, self.observers)

@@ -19,7 +19,7 @@ from fairseq_plugin.search.step import Search
 # one is enough where a step has so many rows that it outlasts the host's work.
 STEPS_AHEAD, ROWS_OF_A_LONG_STEP = 2, 1024
 # Few rows leave a GPU waiting for launches, so idle ones cost little and buckets can be coarse.
-SMALL_BUCKETS = (1, 8, 32, 64)
+SMALL_BUCKETS = (1, 8, 32, 64, 128)
 
 _ONE_CAPTURE_AT_A_TIME = threading.Lock()  # torch's rule, for a whole process
 

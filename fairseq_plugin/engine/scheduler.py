@@ -30,6 +30,8 @@ MOST_ROWS_ON_CPU = 640
 REFILL_SHARE = {"eager": 1 / 2, "graph": 1 / 8}
 # On a GPU, a call of the encoder takes this many sentences for the price of one.
 ENCODED_ON_GPU = 256
+# A GPU gains little from more hypotheses than this, so such a batch is never outgrown.
+ENOUGH_ROWS_ON_GPU = 2048
 MOST_BATCHES = 16  # Each has buffers of its own.
 
 
@@ -177,6 +179,10 @@ class Scheduler:
                 return _within(own, *room, may_be_empty=bool(live))
         else:
             return []
+        shared = self.shared
+        uses_graphs = shared and shared.runner.lag
+        if uses_graphs and shared and shared.live and shared.capacity.rows >= ENOUGH_ROWS_ON_GPU:
+            room = min(room[0], shared.capacity.slots - len(shared.live)), room[1]
         group = _within(self._in_turns(), *room, may_be_empty=bool(live))
         callers = {self._tickets[request].caller for request in group}
         is_everyone = len(callers) == len(self._waiting)
@@ -184,7 +190,7 @@ class Scheduler:
             callers - served or len(group) == sum(map(len, self._waiting.values()))
         ):
             return group
-        share = REFILL_SHARE["graph" if self.shared and self.shared.runner.lag else "eager"]
+        share = REFILL_SHARE["graph" if uses_graphs else "eager"]
         return group if len(group) >= share * len(live) else []
 
     def _in_turns(self) -> Iterator[Request]:
@@ -224,7 +230,7 @@ class Scheduler:
             if request.encodings:
                 continue
             submission, is_short_of_memory = ticket.submission, self._most_sentences < self._limit
-            if submission.sample is None:
+            if submission.sample is None or submission.is_only_tokens:
                 ahead = group if ticket.is_alone else self._in_turns()
                 requests = _within(filter(self._needs_own_tokens, ahead), *self._encoder_limits())
                 encoding.encode(submission.members, requests, None)
@@ -238,7 +244,8 @@ class Scheduler:
             encoding.encode(submission.members, requests, net_input)
 
     def _needs_own_tokens(self, request: Request) -> bool:
-        return not request.encodings and self._tickets[request].submission.sample is None
+        submission = self._tickets[request].submission
+        return not request.encodings and (submission.sample is None or submission.is_only_tokens)
 
     def _encoder_limits(self) -> tuple[float, float]:
         if self.backend.device.type == "cuda" and self._most_sentences == self._limit:
@@ -260,15 +267,22 @@ class Scheduler:
                 return batch
             if len(self._running) >= MOST_BATCHES:
                 return None
-            if live and slots > batch.capacity.slots:
-                slots *= 2  # Callers are still arriving.
-            slots = max(slots, batch.capacity.slots)
+            slots = self._roomy(slots, batch, group)
             self.shared = batch = None  # Its buffers are freed first, if it is idle.
         slots = int(min(bucket_size(slots), self._most_sentences))
         batch = self.backend.build(dataclasses.replace(needed, slots=slots))
         if not self._tickets[group[0]].is_alone:
             self.shared = batch
         return batch
+
+    def _roomy(self, slots: int, old: RunningBatch, group: list[Request]) -> int:
+        """Return how many slots the successor of a batch gets, if it needs this many now."""
+        wanted = old.capacity.slots
+        if old.live and slots > wanted:  # Callers are still arriving.
+            wanted = min(2 * slots, ENOUGH_ROWS_ON_GPU // self.backend.beam_size)
+        # Long sentences need few slots, and the old batch's buffers may still be in use.
+        fitting = self._most_tokens * len(group) / max(1, sum(each.size for each in group))
+        return int(max(slots, min(wanted, 2 * fitting)))
 
     def _take_back(self, batch: RunningBatch) -> list[Request]:
         """Drop a batch, and queue its requests again. No result depends on when it is made."""

@@ -32,6 +32,7 @@ class Submission(Generic[AnyRequest]):
     def __init__(self, requests: Sequence[AnyRequest], sample: dict[str, Any] | None = None):
         self.requests = requests
         self.sample = sample  # the same rows as fairseq's batch, unless their tokens are enough
+        self.is_only_tokens = False  # whether the encoders can do without that sample
         self.caller: object = None  # Callers take turns. With none, it is a caller of its own.
         self.on_done: Callable[[], None] | None = None  # called on the thread that finishes it
         self.on_cancel: Callable[[Submission[Request]], None] | None = None

@@ -39,6 +39,7 @@ logger = logging.getLogger(__name__)
 
 # Unless the user sets a limit, an output may be this many times as long as its source.
 LONGEST_RATIO = 3
+_PLAIN_INPUTS = {"src_tokens", "src_lengths", "prev_output_tokens"}
 _NOTHING = torch.empty(0)
 
 # fairseq's callers build a generator for each call, so their engine lives as long as the weights.
@@ -114,6 +115,9 @@ class BeamGenerator(SequenceGenerator, Generator):
         if submission.sample is not None:
             self._read_sample(requests, submission.sample, members)
             reader = reader.with_encoding(submission.sample.get("subwords"))
+            # A GPU can then encode several samples in one call. Attention needs a sample's padding.
+            if device.type == "cuda" and self.takes_tokens and not settings.wants_attention:
+                submission.is_only_tokens = submission.sample["net_input"].keys() <= _PLAIN_INPUTS
         self._apply_options(requests, settings, reader.longest)
         for request in requests:
             if request.record or request.required or reader.guides_every_request:

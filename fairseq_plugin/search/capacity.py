@@ -85,6 +85,13 @@ class Capacity:
     def logit_rows(self) -> int:
         return max(self.rows, PROMPT_ROWS * self.has_prompts)
 
+    def with_room_to_grow(self, keeps_attention: bool) -> "Capacity":
+        """Round the lengths up, so that ever longer sentences seldom need new graphs."""
+        # A wider source costs almost nothing, unless each step's attention to it is kept.
+        width = self.source_width if keeps_attention else max(self.source_width, self.positions)
+        positions, width = (n and 1 << (n - 1).bit_length() for n in (self.positions, width))
+        return replace(self, positions=positions, source_width=width)
+
     def joined(self, other: "Capacity") -> "Capacity":
         """Return the least capacity that holds whatever either does."""
         sizes = vars(self).keys() - {"device"}

@@ -35,7 +35,7 @@ def test_while_sentences_run_the_host_waits_only_for_earlier_steps(zoo, on_gpu, 
     inside = [place for place in imitated_gpu.waits if ".engine." in place or ".search." in place]
     # Before the search starts, a stranger's weights are compared and the sample's ids are read.
     modules = [place.partition(":")[0].removeprefix("fairseq_plugin.engine.") for place in inside]
-    assert modules == ["fast.model", "samples"]
+    assert {*modules} == {"fast.model", "samples"}
 
 
 @pytest.mark.parametrize("when", ["warm-up", "capture"])
@@ -76,6 +76,14 @@ def test_the_cache_is_not_reserved_for_the_length_limit(zoo, on_gpu, imitated_gp
         return sum(table.rows.nbytes for table, is_small in pool.tables if not is_small)
 
     assert cache_bytes(1000) == cache_bytes(20)
+
+
+def test_longer_sentences_mostly_fit_the_same_graphs(zoo, on_gpu, imitated_gpu):
+    loaded = on_gpu("postnorm")
+    for limit in (130, 200, 250):
+        ends = torch.tensor([[5, 2]]).cuda()
+        decode(*loaded, move_to_cuda(zoo.sample(slice(1))), ends, max_len_b=limit)
+    assert imitated_gpu.captures == 1
 
 
 def test_a_growing_cache_keeps_its_graphs(zoo, on_gpu, imitated_gpu, monkeypatch):

@@ -134,6 +134,17 @@ def test_a_request_that_does_not_fit_starts_beside_a_long_one(monkeypatch, short
     assert_right([LONG], outcomes_of(scheduler, long))
 
 
+@pytest.mark.parametrize(("enough_rows", "slots"), [(12, [4]), (60, [4, 24])])
+def test_a_gpus_batch_is_replaced_only_while_it_is_small(monkeypatch, enough_rows, slots):
+    monkeypatch.setattr("fairseq_plugin.engine.scheduler.ENOUGH_ROWS_ON_GPU", enough_rows)
+    scheduler = toy_scheduler(SETTINGS, AsAGraphWould)
+    first = submit(scheduler, SENTENCES[4:8], caller="bulk")
+    step(scheduler, 1)
+    second = submit(scheduler, SENTENCES[8:20], caller="bulk")
+    assert_right(SENTENCES[4:20], outcomes_of(scheduler, first) + outcomes_of(scheduler, second))
+    assert [batch.capacity.slots for batch in scheduler.backend.batches] == slots
+
+
 def test_a_caller_does_not_wait_behind_anothers_backlog(steps):
     scheduler = toy_scheduler(SETTINGS, RUNNERS[0], 4)
     backlog = [submit(scheduler, SENTENCES, caller="bulk") for _ in range(5)]
