@@ -47,6 +47,7 @@ class JobOptions:
         False, "continue the run that was writing --output-file, if there is one", *JOB
     )
     chrf: bool = option(False, "also score with sacreBLEU's chrF", *JOB)
+    chrf_plus_plus: bool = option(False, "also score with chrF++, as FLORES results are", *JOB)
     ter: bool = option(False, "also score with sacreBLEU's TER", *JOB)
     report_file: Optional[str] = option(None, "write the scores and the speed here, as JSON", *JOB)
     plot_attention: Optional[str] = option(

@@ -19,7 +19,7 @@ from fairseq_plugin.options import GenerationOptions
 from fairseq_plugin.pipeline.detokenizer import Detokenizer
 
 SCORED_AT_ONCE = 200  # a reference's n-grams take far more memory than its text
-ADDED = ("sacrebleu", "chrf", "ter")  # the options that each add a metric
+ADDED = ("sacrebleu", "chrf", "chrf_plus_plus", "ter")  # Each adds a metric.
 LANGUAGES = {"zho": "zh", "jpn": "ja", "kor": "ko"}  # NLLB's names, and sacreBLEU's
 
 
@@ -52,7 +52,7 @@ class Metric:
         return {"name": self.name, "score": score, "text": self.result_string()}
 
 
-class Signed(Metric):
+class SacrebleuMetric(Metric):
     """One of sacreBLEU's, whose `corpus_score` would hold every reference's n-grams at once."""
 
     def __init__(self, metric: Any):
@@ -71,11 +71,11 @@ class Signed(Metric):
     def result_string(self) -> str:
         return self._result().format()
 
-    def signed(self, **how: Any) -> str:
+    def with_signature(self, **how: Any) -> str:
         return self._result().format(signature=self.metric.get_signature().format(), **how)
 
     def as_json(self) -> dict[str, Any]:
-        return json.loads(self.signed(width=4, is_json=True))
+        return json.loads(self.with_signature(width=4, is_json=True))
 
     def _statistics(self, outputs: list[str], references: list[Any]) -> list[list[Any]]:
         raise NotImplementedError
@@ -84,7 +84,7 @@ class Signed(Metric):
         raise NotImplementedError
 
 
-class Bleu(Signed):
+class Bleu(SacrebleuMetric):
     def _statistics(self, outputs: list[str], references: list[Any]) -> list[list[Any]]:
         part = self.metric.corpus_score(outputs, references)
         return [[*part.counts, *part.totals, part.sys_len, part.ref_len]]
@@ -94,7 +94,7 @@ class Bleu(Signed):
         return BLEU.compute_bleu(matches, totals, length, wanted, smooth_method="exp")
 
 
-class Ter(Signed):
+class Ter(SacrebleuMetric):
     def _statistics(self, outputs: list[str], references: list[Any]) -> list[list[Any]]:
         part = self.metric.corpus_score(outputs, references)
         return [[part.num_edits, part.ref_length]]
@@ -104,7 +104,7 @@ class Ter(Signed):
         return TERScore(100 * (edits / length if length else float(edits > 0)), edits, length)
 
 
-class Chrf(Signed):
+class Chrf(SacrebleuMetric):
     """sacreBLEU's chrF. Its public result has no counts to add up, so private methods are used."""
 
     def _statistics(self, outputs: list[str], references: list[Any]) -> list[list[Any]]:
@@ -219,7 +219,7 @@ class Metrics:
         references: int = 0,  # for each line, from files
     ):
         name = scoring_name(cfg)
-        self.signed: list[Signed] = []
+        self.sacrebleus: list[SacrebleuMetric] = []
         self.summarised: list[Metric] = list(own)
         self.last: list[Metric] = []
         if options.score_reference:  # the outputs are the references, so there is no BLEU
@@ -228,22 +228,24 @@ class Metrics:
                 warn(f"{', '.join(unused)}: no effect with --score-reference")
         else:
             # Characters in fairseq's own manner are no setting of sacreBLEU's.
-            is_signed = name == "sacrebleu" and not cfg.scoring.sacrebleu_char_level
-            if is_signed or options.sacrebleu or (references > 1 and name == "bleu"):
-                self.signed.append(Bleu(_bleu(cfg, is_signed)))
-            if is_signed or (self.signed and name == "bleu"):
-                self.summarised.append(self.signed[0])
-                if not (is_signed or options.sacrebleu):
+            is_sacrebleu = name == "sacrebleu" and not cfg.scoring.sacrebleu_char_level
+            if is_sacrebleu or options.sacrebleu or (references > 1 and name == "bleu"):
+                self.sacrebleus.append(Bleu(_bleu(cfg, is_sacrebleu)))
+            if is_sacrebleu or (self.sacrebleus and name == "bleu"):
+                self.summarised.append(self.sacrebleus[0])
+                if not (is_sacrebleu or options.sacrebleu):
                     notice("there are several references, so BLEU is sacreBLEU's")
             elif has_main:
                 self.summarised.append(FairseqMetric(cfg, options, detokenizer))
                 if references > 1:
                     warn(f"--scoring {name} reads only the first reference of each line")
             if options.chrf:
-                self.signed.append(Chrf(CHRF()))
+                self.sacrebleus.append(Chrf(CHRF()))
+            if options.chrf_plus_plus:
+                self.sacrebleus.append(Chrf(CHRF(word_order=2)))
             if options.ter:
-                self.signed.append(Ter(TER()))
-        self.all = list(dict.fromkeys([*self.summarised, *self.signed, *self.last]))
+                self.sacrebleus.append(Ter(TER()))
+        self.all = list(dict.fromkeys([*self.summarised, *self.sacrebleus, *self.last]))
         self.sentences = self.tokenised = 0
 
     @property
@@ -257,7 +259,7 @@ class Metrics:
         pairs = list(map(_composed, pairs))
         for metric in self.all:
             metric.add(pairs)
-        if not self.signed:
+        if not self.sacrebleus:
             return
         if any("@@ " in pair.output or "\u2581" in pair.output for pair in pairs):
             warn("sacreBLEU is scoring subwords: pass --bpe or --remove-bpe")
@@ -268,7 +270,7 @@ class Metrics:
     def lines(self, around_summary: Callable[[str], str]) -> list[str]:
         """Return the lines that end the log."""
         summary = ", ".join(metric.result_string() for metric in self.summarised)
-        signed = [metric.signed() for metric in self.signed]
+        signed = [metric.with_signature() for metric in self.sacrebleus]
         around = [around_summary(summary)] if summary else []
         return [*signed, *around, *(each.result_string() for each in self.last)]
 

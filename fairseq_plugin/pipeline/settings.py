@@ -33,7 +33,7 @@ CHOSEN_KEYS = {
         *("batch_size", "max_tokens", "required_batch_size_multiple"),
     ),
 }
-UNHEEDED = (
+NOT_COMPARED = (
     *("resume", "quiet", "results_path", "data", "input_format", "output_format", "wspecifier"),
     *WRITTEN,
 )
@@ -111,7 +111,7 @@ def _flags(cfg: Any) -> Iterator[tuple[str, Any, Any]]:
         group = groups.get(name, {})
         defaults = _defaults(name, group.get("_name"))
         for key in CHOSEN_KEYS.get(name, group):
-            if key not in UNHEEDED and group.get(key) is not None:
+            if key not in NOT_COMPARED and group.get(key) is not None:
                 yield flag(name if key == "_name" else key), group[key], defaults.get(key, False)
 
 

@@ -15,6 +15,7 @@ import pytest
 import torch
 from fairseq.tasks.translation import TranslationTask
 from job_runs import Jobs, in_order, intercept, lines_of
+from sacrebleu.metrics import CHRF
 
 from fairseq_plugin import UsageError
 from fairseq_plugin.cli import merge, user_dir
@@ -43,6 +44,17 @@ def test_scores_equal_the_sacrebleu_commands(zoo, jobs):
     for line, score in zip(log[-4:-1], expected, strict=True):
         assert line.startswith(f"{score['name']}|{score['signature']} = {score['score']:.2f}")
     assert log[-1].startswith(f"Generate {jobs.input} with beam=5: BLEU = ")
+
+
+def test_chrf_plus_plus_equals_sacrebleus(zoo, jobs, run):
+    outputs = jobs.translate(zoo.lines["xx"])
+    references, metric = [f"{line} w1, W2." for line in outputs], CHRF(word_order=2)
+    expected = metric.corpus_score(outputs, [references])
+    files = ("--input-file", jobs.input, "--output-file", jobs.output)
+    files += ("--reference-file", jobs.file("ref", references))
+    line = run("generate", *jobs.words(), *files, "--chrf-plus-plus")[-2]
+    assert line == expected.format(signature=str(metric.get_signature()))
+    assert line.startswith("chrF2++|nrefs:1|case:mixed|eff:yes|nc:6|nw:2|")
 
 
 def test_references_may_be_in_subwords_and_may_join_a_subset(zoo, jobs):
