@@ -123,13 +123,12 @@ class RefinementGenerator(Generator, IterativeRefinementGenerator):
         refiner = self.refiner(ensemble, self._settings(), host_source.ne(self.pad).sum(1))
         candidates = loop.refine(refiner)
 
-        longest = min(model.max_decoder_positions() for model in self.models)
         hypotheses = [
             Hypothesis(
                 each.tokens.numpy(),
                 each.scores.float().numpy(),
                 float(each.scores.mean()),
-                is_cut=len(each.tokens) >= longest,
+                is_cut=len(each.tokens) >= refiner.longest(each.sentence),
                 steps=each.iteration,
                 history=[draft.numpy() for draft in each.history],
             )

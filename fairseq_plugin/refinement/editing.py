@@ -116,6 +116,10 @@ class Levenshtein(Editor):
             stages += [filled] if is_open.any() else []
         return stages
 
+    def longest(self, sentence: int) -> int:
+        room = max(int(self.source_lengths[sentence] * self.settings.max_ratio), LEAST_ROOM)
+        return min(room, self.settings.longest)
+
     def _fill_and_plan(self, drafts: Drafts, rows: Tensor, plans: bool) -> Drafts:
         ensemble = self.ensemble
         is_open = drafts.tokens == self.settings.unk

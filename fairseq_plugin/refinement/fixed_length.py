@@ -34,6 +34,13 @@ class RefineAll(Refiner):
     def step(self, drafts: Drafts, iteration: int) -> list[Drafts]:
         return [self._fill(drafts, drafts.tokens != self.settings.pad, copies=iteration == 0)]
 
+    def longest(self, sentence: int) -> int:
+        decoder = self.ensemble.members[0].decoder
+        last_class = decoder.embed_length.num_embeddings - 1
+        if decoder.pred_length_offset:
+            last_class += int(self.source_lengths[sentence]) - SAME_LENGTH_CLASS
+        return min(last_class, self.settings.longest)
+
     def _length_log_probs(self) -> Tensor:
         ensemble = self.ensemble
         logits = [

@@ -57,6 +57,10 @@ class Refiner:
         """Return the drafts after each stage of one iteration, without changing `drafts`."""
         raise NotImplementedError
 
+    def longest(self, sentence: int) -> int:
+        """Return the length past which this sentence's drafts do not grow."""
+        return self.settings.longest
+
     def outputs(self, stages: list[Drafts]) -> Drafts:
         """Return what the drafts give if they end after these stages."""
         return stages[-1]

@@ -47,7 +47,8 @@ def column(lines, letter, index=-1):
         ("postnorm", "--diverse-beam-groups 5"),
         ("postnorm", "--sampling --nbest 5 --seed 3 --generator stock"),
         ("postnorm", "--score-reference"),
-        ("cmlm", f"{REFINE} --iter-decode-with-beam 3"),
+        # A draft that stops early keeps its masks in stock, and not here.
+        ("cmlm", f"{REFINE} --iter-decode-with-beam 3 --iter-decode-force-max-iter"),
         *((name, REFINE) for name in ("nat", "iterative", "crf", "insertion", "levenshtein")),
     ],
 )

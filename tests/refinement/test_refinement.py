@@ -122,6 +122,15 @@ def test_lengths_are_capped_at_the_models_positions(zoo, name):
     )
     found = decode(task, models, zoo.sample(), **flags)
     assert max(len(tokens) for each in texts(found) for tokens in each) == 6
+    for each in (hypothesis for hypotheses in found for hypothesis in hypotheses):
+        assert ("finish_reason" in each) == (len(each["tokens"]) == 6)
+
+
+def test_a_draft_of_the_last_length_class_is_marked_as_cut(zoo):
+    task, (model,) = load(zoo, "cmlm")
+    model.decoder.forward_length = lambda **_: torch.eye(256)[[255, 9]]
+    found = decode(task, [model], zoo.sample(slice(2)), **FOUR)
+    assert [best.get("finish_reason") for best, *_ in found] == ["length", None]
 
 
 @pytest.mark.parametrize("name", [name for name in ALL if name != "nat"])  # it copies padding
