@@ -1,5 +1,6 @@
 """The driver behind `fairseq-interactive`."""
 
+import functools
 import logging
 import sys
 import time
@@ -11,8 +12,9 @@ from fairseq_plugin.loading.models import LoadedModels
 from fairseq_plugin.notices import warn
 from fairseq_plugin.options import GenerationOptions
 from fairseq_plugin.options.scopes import Where
-from fairseq_plugin.pipeline.choice import side_writers
+from fairseq_plugin.pipeline.choice import side_writers, start_empty
 from fairseq_plugin.pipeline.inference import Inference
+from fairseq_plugin.pipeline.progress import Progress
 from fairseq_plugin.pipeline.run import run, summarise
 from fairseq_plugin.pipeline.sources.text import TypedForTask, TypedText
 from fairseq_plugin.pipeline.writers.log_lines import InteractiveWriter
@@ -30,10 +32,12 @@ def main(cfg: Any) -> None:
     loaded = LoadedModels(cfg, logger)
     inference = Inference(loaded, cfg.generation, loaded.subwords())
     source = (TypedForTask if TypedForTask.suits(loaded.task) else TypedText)(inference)
-    writers = [*side_writers(cfg, options), InteractiveWriter(options, sys.stdout)]
+    writers = [*side_writers(cfg, options, starts=False), InteractiveWriter(options, sys.stdout)]
+    begin = functools.cache(lambda: start_empty(writers))  # so a refused input empties no file
     logger.info("NOTE: hypothesis and token scores are output in base 2")
     logger.info("Type the input sentence and press return:")
-    totals = run(source, writers)
+    totals = run(source, writers, progress=Progress(begin))
+    begin()
     seconds = time.perf_counter() - started
     logger.info(f"Total time: {seconds:.3f} seconds; translation time: {totals.seconds:.3f}")
     summarise(totals, source.unit)

@@ -1,8 +1,9 @@
 """The settings of a job, as `.resume` and `.shard` files record them."""
 
 import hashlib
+import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +15,10 @@ INCIDENTAL = re.compile(
 )
 # Version 1 does not say which values were defaults. These are its defaults that have changed since.
 DEFAULTS_OF_VERSION_1 = {"--max-len-a": 0, "--max-len-b": 200}
+RECORDINGS = "the recordings"  # a digest of a shard's own audio
+SAMPLE_BYTES = 2**13
+# Earlier releases did not record these, so their jobs match any value.
+SINCE_VERSION_3 = ("--length-limit", RECORDINGS)
 
 
 class Settings(NamedTuple):
@@ -27,7 +32,8 @@ class Settings(NamedTuple):
         if values.get("--task") == "text_translation":  # an earlier name, for the same results
             values["--task"] = "translation"
         known = [name for name, value in DEFAULTS_OF_VERSION_1.items() if values.get(name) == value]
-        return cls(values, frozenset(content.get("at_default", known))).essential()
+        at_default = {*content.get("at_default", known), *SINCE_VERSION_3 - values.keys()}
+        return cls(values, at_default).essential()
 
     def as_json(self) -> dict[str, Any]:
         return {"settings": self.values, "at_default": sorted(self.at_default)}
@@ -40,7 +46,7 @@ class Settings(NamedTuple):
         values = {
             name: each for name, each in self.values.items() if not INCIDENTAL.fullmatch(name)
         }
-        return Settings(values, values.keys() & {*self.at_default})
+        return Settings(values, {*self.at_default} - (self.values.keys() - values.keys()))
 
     def differences(self, other: "Settings") -> str:
         """Name the settings that differ.
@@ -53,6 +59,17 @@ class Settings(NamedTuple):
         unset |= {*self.at_default} & {*other.at_default}
         names = (name for name in ours | theirs if name not in unset)
         return ", ".join(name for name in names if ours.get(name) != theirs.get(name))
+
+
+def sampled_digest(paths: Iterable[str]) -> str:
+    """Digest the start, the middle and the end of each file, where all would take too long."""
+    content = hashlib.sha256()
+    for path in paths:
+        with open(path, "rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            for start in (0, size // 2, max(0, size - SAMPLE_BYTES)):
+                content.update(os.pread(file.fileno(), SAMPLE_BYTES, start))
+    return f"sha256:{content.hexdigest()}"
 
 
 def digest(path: str | Path) -> str:

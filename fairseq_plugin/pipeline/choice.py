@@ -68,15 +68,20 @@ def file_writers(cfg: Any, options: GenerationOptions, kind: type[Source]) -> li
     return writers + _side_writers(cfg, options)
 
 
-def side_writers(cfg: Any, options: GenerationOptions) -> list[Writer]:
+def side_writers(cfg: Any, options: GenerationOptions, starts: bool = True) -> list[Writer]:
     """Return the writers of lattices and plots, for a caller that answers line by line."""
     writers = _side_writers(cfg, options)
     written = [file for writer in writers for file in writer.files()]
     refuse_to_overwrite(written, settings.input_files(cfg))
+    if starts:
+        start_empty(writers)
+    return writers
+
+
+def start_empty(writers: list[Writer]) -> None:
     for writer in writers:
         with writer.open():
-            pass  # its file starts empty
-    return writers
+            pass
 
 
 def _line_writer(options: GenerationOptions, kind: type[Source]) -> type[OutputFile]:

@@ -16,7 +16,7 @@ from fairseq_plugin.formats import shards
 from fairseq_plugin.formats.atomic import NamedPaths, open_output, refuse_to_overwrite
 from fairseq_plugin.formats.journal import Counts
 from fairseq_plugin.formats.lines import open_input
-from fairseq_plugin.formats.settings import Settings
+from fairseq_plugin.formats.settings import RECORDINGS, Settings
 from fairseq_plugin.formats.streams import is_stream
 from fairseq_plugin.notices import notice, warn
 from fairseq_plugin.options import GenerationOptions
@@ -119,6 +119,7 @@ class Job:
             os.unlink(output + shards.SUFFIX)
         if self.shard.of > 1 and not shards.has_label(output):
             lines, essential = 0, job.essential()
+            essential.values.pop(RECORDINGS, None)  # Each shard has its own.
             if self.options.writes_lines:
                 with open_input(output) as file:
                     lines = sum(1 for _ in file)

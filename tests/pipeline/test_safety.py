@@ -63,6 +63,15 @@ def test_a_file_with_a_side_files_name_is_kept(zoo, jobs, name, is_the_input):
     assert contents(jobs.folder) == {theirs: b"w1 w2\n"}
 
 
+def test_a_refused_interactive_command_keeps_the_lattices(jobs, run):
+    flags = ("--search-style", "caffe2", "--lattice-file", lattices := jobs.file("old", "kept"))
+    with pytest.raises(UsageError, match="cannot read missing"):
+        run("interactive", *jobs.words(), *flags, "--input", "missing")
+    assert lattices.read_text() == "kept"
+    run("interactive", *jobs.words(), *flags, "--input", jobs.file("in", ["w1", "w2"]))
+    assert [json.loads(line)["id"] for line in lines_of(lattices)] == [0, 1]
+
+
 def test_a_replaced_output_keeps_its_permissions(jobs):
     files = {key: jobs.file(key, "old") for key in ("output_file", "report_file", "lattice_file")}
     for path in files.values():

@@ -84,6 +84,12 @@ def test_a_killed_run_of_version_2_goes_on(run, caplog, name):
         assert output.read_text().splitlines() == expected
 
 
+def test_a_job_that_named_the_default_limit_goes_on(run, caplog):
+    name = "version2/renamed.txt"
+    run("generate", *VERSION_2[name], "--output-file", name, "--resume", "--max-len-b", 200)
+    assert "resuming after 6 of 6 lines" in caplog.text
+
+
 def test_a_default_of_version_1_is_known_as_one(run, caplog):
     journal = Path("out.jsonl.resume")
     journal.write_text(journal.read_text().replace('"--max-len-b": 6', '"--max-len-b": 200'))

@@ -117,8 +117,11 @@ def test_retained_dropout_follows_the_seed(speech, scores):
     assert not torch.allclose(first, other, atol=0.01)
 
 
-def test_shards_join_in_order(scores):
-    shards = [list(scores("tdnn", "--num-shards", 4, "--shard-id", shard)) for shard in range(4)]
+def test_shards_join_in_order(scores, tmp_path):
+    shards = []
+    for shard in range(4):
+        shards.append(list(scores("tdnn", "--num-shards", 4, "--shard-id", shard)))
+        (tmp_path / "scores.ark").unlink()
     assert all(shards)
     assert [key for shard in shards for key in shard] == KEYS
 

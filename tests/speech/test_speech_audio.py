@@ -222,6 +222,26 @@ def test_resumed_shards_merge_into_the_whole(generate, folder, tmp_path, monkeyp
     assert merged.read_text() == whole.read_text() != ""
 
 
+def test_a_recording_that_was_replaced_at_the_same_length_is_another_job(generate, tmp_path):
+    noise = np.random.default_rng(0).normal(0, 0.1, (2, 16000))
+    soundfile.write(path := tmp_path / "a.wav", noise[0], 16000)
+    generate(path, *(flags := ("--output-file", tmp_path / "out", "--resume")))
+    soundfile.write(path, noise[1], 16000)
+    with pytest.raises(UsageError, match="changed: the recordings"):
+        generate(path, *flags)
+
+
+def test_the_words_of_a_failed_utterance_count_as_errors(speech, generate, tmp_path):
+    shutil.copy(speech.files["é-1"], tmp_path / "a.wav")
+    (tmp_path / "b.wav").write_text("damaged")
+    words = speech.words("large", "é-1").split()
+    (tmp_path / "text").write_text(f"a {' '.join(words)}\nb THREE LOST WORDS\n")
+    with pytest.raises(UsageError, match="1 of 2 utterances failed"):
+        generate(tmp_path, "--report-file", tmp_path / "report")
+    rate = json.loads((tmp_path / "report").read_text())["scores"][0]
+    assert rate["text"].endswith(f"(3/{len(words) + 3})")
+
+
 def test_a_shard_never_replaces_anothers_table(generate, folder, tmp_path):
     flags = ("--generator", "logprobs", "--wspecifier", f"ark:{tmp_path}/ark", "--num-shards", 2)
     generate(folder, *flags)

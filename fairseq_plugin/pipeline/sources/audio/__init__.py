@@ -8,6 +8,7 @@ from typing import Any
 
 from fairseq_plugin.errors import UsageError
 from fairseq_plugin.formats.journal import Counts
+from fairseq_plugin.formats.settings import RECORDINGS, sampled_digest
 from fairseq_plugin.formats.shards import Shard
 from fairseq_plugin.loading import speech_checkpoints, speech_choice
 from fairseq_plugin.notices import notice, warn
@@ -63,10 +64,15 @@ class Utterances(AudioSource):
         return self.corpus.files()
 
     def settings(self) -> dict[str, Any]:
-        """Describe the utterances. Recordings count by size, or each shard would read them all."""
+        """Describe the utterances. Other shards' recordings count only by their size."""
         sizes = [os.path.getsize(path) for path in self.files() if os.path.isfile(path)]
         listed = repr((self.corpus.entries, self.corpus.references, sizes)).encode()
-        return {"the utterances": f"sha256:{hashlib.sha256(listed).hexdigest()}"}
+        own = dict.fromkeys(self.corpus.files_of(self.keys.values()))
+        readable = (path for path in own if os.path.isfile(path) and os.access(path, os.R_OK))
+        return {
+            "the utterances": f"sha256:{hashlib.sha256(listed).hexdigest()}",
+            RECORDINGS: sampled_digest(readable),
+        }
 
     def log_progress(self, totals: Counts) -> None:
         interval = max(1, self.loaded.cfg.common.log_interval)
@@ -84,7 +90,7 @@ class Utterances(AudioSource):
             log_speed(totals.decoded, totals.tokens, seconds)
 
     def score_line(self, totals: Counts, scored: int, summary: str) -> str:
-        if unscored := totals.decoded - scored:
+        if unscored := totals.sentences - scored:
             warn(f"{unscored} utterance(s) have no reference, and are not in the error rates")
         return f"Scored {scored} utterances: {summary}"
 

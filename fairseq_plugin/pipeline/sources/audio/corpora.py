@@ -5,7 +5,7 @@ Only their names are held. Each input is read when its turn comes.
 
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import PurePath
 from typing import Any
 
@@ -41,6 +41,10 @@ class Corpus:
     def files(self) -> Iterator[str]:
         """Yield the files that it reads, which no output may replace."""
         return iter(())
+
+    def files_of(self, keys: Iterable[str]) -> Iterator[str]:
+        """Yield at least the files that hold these utterances."""
+        return self.files()
 
     def check(self, key: str) -> int | None:
         """Check what can be known without reading the input, and return its size if that can."""
@@ -80,10 +84,13 @@ class AudioCorpus(Corpus):
 
     def files(self) -> Iterator[str]:
         yield from self.lists
-        for entry in self.entries.values():
-            yield from [_archive_of(entry)] if isinstance(entry, str) else entry.files()
+        yield from self.files_of(self.entries)
         if self.cmvn:
             yield from map(_archive_of, self.cmvn.locations())
+
+    def files_of(self, keys: Iterable[str]) -> Iterator[str]:
+        for entry in map(self.entries.__getitem__, keys):
+            yield from [_archive_of(entry)] if isinstance(entry, str) else entry.files()
 
     def check(self, key: str) -> int | None:
         clip, owner = self.entries[key], f"utterance {key}"

@@ -65,6 +65,11 @@ class AudioSource(Source):
         for key in keys:
             label, record = str(corpus.numbers.get(key, key)), {"id": corpus.ids.get(key, key)}
             self.items.append(Item(numbers[key], f"utterance {key}", record, label=label))
+            # An utterance that fails or is skipped counts as one in which no word was heard.
+            if (reference := corpus.references.get(key)) is not None:
+                if corpus.has_token_references:
+                    reference = self.subwords.decode(reference)
+                self.items[-1].references = [" ".join(reference.split())]
             self._attempt(self._check, self.items[-1])
 
     def windows(self, ranks: int) -> Iterator[list[Item]]:
@@ -133,10 +138,6 @@ class AudioSource(Source):
         item.group = None if self.may_pad else item.size
         if isinstance(item.inputs, LongInput):
             item.group = key  # Its own chunks fill a batch.
-        if (reference := self.corpus.references.get(key)) is not None:
-            if self.corpus.has_token_references:
-                reference = self.subwords.decode(reference)
-            item.references = [" ".join(reference.split())]
 
     def _attempt(self, step: Callable[[Item], None], item: Item) -> None:
         """Run a step. If the item is bad, skip it, give it an error record or end the run."""
