@@ -20,7 +20,7 @@ from fairseq_plugin.api.results import Result, Transcript, as_result, as_transcr
 from fairseq_plugin.engine.engine import Engine
 from fairseq_plugin.errors import UsageError
 from fairseq_plugin.formats.versions import version_of
-from fairseq_plugin.generators import processors, registry
+from fairseq_plugin.generators import registry
 from fairseq_plugin.heap import trim_heap
 from fairseq_plugin.loading.models import LoadedModels
 from fairseq_plugin.notices import quietly, warn
@@ -32,7 +32,6 @@ from fairseq_plugin.pipeline.detokenizer import Answer
 from fairseq_plugin.pipeline.inference import Inference
 from fairseq_plugin.pipeline.items import Item
 from fairseq_plugin.pipeline.run import Flow
-from fairseq_plugin.pipeline.sharding import windows_of
 from fairseq_plugin.pipeline.sources import Source
 from fairseq_plugin.pipeline.sources.audio.given import GivenAudio
 from fairseq_plugin.pipeline.sources.audio.source import AudioSource
@@ -193,7 +192,8 @@ class Model:
     def _decode_all(
         self, source: Source, items: Iterable[Item], render: Callable[[Answer], Value]
     ) -> list[Value]:
-        windows = windows_of(list(items), source.options.window_lines)
+        items, size = list(items), source.options.window_lines
+        windows = (items[first : first + size] for first in range(0, len(items), size))
         return list(self._results(self._flow(source, render), windows))
 
     def _flow(self, source: Source, render: Callable[[Answer], Value]) -> Flow[tuple[Value, Any]]:
@@ -225,7 +225,7 @@ class Model:
 
     def _setup(self, options: dict[str, Any], scores: bool = False) -> _Setup:
         """Return what serves these options. It is built again if a file of theirs has changed."""
-        key = repr(options), scores, registry.count(), processors.count()
+        key = repr(options), scores, len(registry.registered)
         kept = self._setups.get(key)
         if kept and all(_is_current(*each, options) for each in kept.versions.items()):
             return kept

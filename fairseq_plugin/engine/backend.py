@@ -93,10 +93,13 @@ class SearchBackend:
         is_fast = all(isinstance(each, DecoderWeights) for each in self.models)
         return is_fast and not self.settings.factor_starts
 
+    def activate(self) -> contextlib.AbstractContextManager[object]:
+        return self._on_gpu() if self.device.type == "cuda" else contextlib.nullcontext()
+
     @contextlib.contextmanager
-    def activate(self) -> Iterator[None]:
+    def _on_gpu(self) -> Iterator[None]:
         stream = torch.cuda.stream(self.streams[0]) if self.streams else contextlib.nullcontext()
-        with kernels.on_device(self.device), stream:
+        with torch.cuda.device(self.device), stream:
             yield
 
     @contextlib.contextmanager

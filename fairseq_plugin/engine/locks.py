@@ -3,7 +3,7 @@
 import contextlib
 import os
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -21,15 +21,20 @@ def exclusive(models: Iterable[nn.Module]) -> contextlib.AbstractContextManager[
     models = list(models)
     shared = next((_locks[each] for each in models if each in _locks), None) or threading.RLock()
     locks = {_locks.setdefault(model, shared) for model in models}
-    return shared if locks <= {shared} else _all_of(locks)
+    return shared if locks <= {shared} else _AllOf(locks)
 
 
-@contextlib.contextmanager
-def _all_of(locks: Iterable[Any]) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for lock in sorted(locks, key=id):  # in one order for all, so that none can deadlock
-            stack.enter_context(lock)
-        yield
+class _AllOf:
+    def __init__(self, locks: Iterable[Any]):
+        self.locks = sorted(locks, key=id)  # in one order for all, so that none can deadlock
+
+    def __enter__(self) -> None:
+        for lock in self.locks:
+            lock.acquire()
+
+    def __exit__(self, *error: object) -> None:
+        for lock in self.locks:
+            lock.release()
 
 
 if hasattr(os, "register_at_fork"):  # a lock's holder does not exist in a forked child

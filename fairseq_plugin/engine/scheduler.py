@@ -73,6 +73,7 @@ class Scheduler:
     def __init__(self, backend: Backend, limits: Limits, free_memory: Callable[[], None]):
         self.backend = backend
         self.shared: RunningBatch | None = None  # kept while idle, with its buffers and graphs
+        self._lock = locks.exclusive(backend.generic_models)
         self._free_other_memory = free_memory
         self._most_tokens = limits.tokens or math.inf
         self._limit = limits.sentences or math.inf
@@ -112,7 +113,7 @@ class Scheduler:
 
     def step(self, bell: np.ndarray) -> None:
         """Admit what fits, and take a step of each batch. One may go on until the bell is set."""
-        with locks.exclusive(self.backend.generic_models), self.backend.activate(), torch.no_grad():
+        with self._lock, self.backend.activate(), torch.no_grad():
             if self._may_admit:
                 self._may_admit = False
                 if group := self._next_group():

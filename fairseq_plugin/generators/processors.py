@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from fairseq_plugin.errors import UsageError
-from fairseq_plugin.generators.registry import GeneratorRequest
+from fairseq_plugin.generators.registry import GeneratorRequest, registered
 from fairseq_plugin.search.custom import Processor
 
 Factory = Callable[[GeneratorRequest], Processor | None]
@@ -22,15 +22,12 @@ def register_logits_processor(name: str, *, auto: bool = False) -> Callable[[Fac
         if name in _factories:
             raise ValueError(f"there is a logits processor called {name} already")
         _factories[name] = factory
+        registered.append(name)
         if auto:
             _automatic.append(name)
         return factory
 
     return register
-
-
-def count() -> int:
-    return len(_factories)
 
 
 def build_processors(request: GeneratorRequest) -> tuple[Processor, ...]:

@@ -45,6 +45,8 @@ Factory = Callable[[GeneratorRequest], Any]
 
 _factories: dict[str, Factory] = {}
 _automatic: list[str] = []
+# Each generator and logits processor, so that a caller can tell that its own are out of date.
+registered: list[str] = []
 
 
 def register_generator(name: str, *, auto: bool = False) -> Callable[[Factory], Factory]:
@@ -58,15 +60,12 @@ def register_generator(name: str, *, auto: bool = False) -> Callable[[Factory], 
         if name == "auto" or name in _factories:
             raise ValueError(f"there is a generator called {name} already")
         _factories[name] = factory
+        registered.append(name)
         if auto:
             _automatic.insert(0, name)
         return factory
 
     return register
-
-
-def count() -> int:
-    return len(_factories)
 
 
 def check_name(name: str) -> None:

@@ -67,7 +67,7 @@ class Capacity:
             beam_size=beam_size,
             positions=_rounded(max(each.limit for each in requests) + SPARE_POSITIONS),
             source_width=_rounded(max(each.source_width for each in requests)),
-            prefix_width=_rounded(max(each.prefix_width for each in requests)),
+            prefix_width=_rounded(max(map(_prefix_width, requests))),
             device=device,
             has_prompts=any(len(each.prefix) >= SHORTEST_PROMPT for each in requests),
             required_width=_rounded(required, 4),
@@ -103,6 +103,11 @@ def shortlisted(requests: Collection[Request]) -> np.ndarray:
     """Return, in order, the tokens that any of the requests may use."""
     lists = [each.shortlist for each in requests if each.shortlist is not None]
     return np.bincount(np.concatenate(lists)).nonzero()[0] if lists else np.empty(0, np.int64)
+
+
+def _prefix_width(request: Request) -> int:
+    factors = request.prefix_factors
+    return max(len(request.prefix), 0 if factors is None else len(factors))
 
 
 def _rounded(length: int, grain: int = LENGTH_GRAIN) -> int:

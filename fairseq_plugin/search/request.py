@@ -56,7 +56,3 @@ class Request:
     error: str | None = None  # why it has none
     saw_nan: bool = False
     lattice: "Lattice | None" = None
-
-    @property
-    def prefix_width(self) -> int:
-        return max(len(self.prefix), 0 if self.prefix_factors is None else len(self.prefix_factors))

@@ -96,7 +96,7 @@ def test_load_prints_nothing_and_a_registered_processor_is_public(zoo):
 
 def test_the_manuals_web_service(zoo, model, monkeypatch):
     (code,) = re.findall(
-        r"```python\n(import json\nfrom http.*?)```", (DOCS / "api.md").read_text(), re.S
+        r"```python\n(import json\nfrom concurrent.*?)```", (DOCS / "api.md").read_text(), re.S
     )
     monkeypatch.setattr(fairseq_plugin, "load", lambda *_, **__: model)
     names = {"__name__": "service"}
@@ -117,6 +117,9 @@ def test_the_manuals_web_service(zoo, model, monkeypatch):
         try:
             with ThreadPoolExecutor(8) as pool:
                 (status, refusal), *replies = pool.map(post, [b"{", *bodies])
+            names["SECONDS"] = 0
+            slow = {"text": "w1", "avoid": ["</s>"], "max_output_length": 900}
+            assert post(json.dumps(slow).encode())[0] == 504
         finally:
             server.shutdown()
     assert (status, list(refusal)) == (400, ["error"])

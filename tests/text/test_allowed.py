@@ -148,7 +148,8 @@ def test_the_command_completes_a_prefix_to_a_line_that_fits(zoo, run, save, tmp_
     }[model].split()
     flags += ["--input-file", save(lines, "in.jsonl"), "--output-file", tmp_path / "out.jsonl"]
     flags += ["-s", "xx", "-t", "yy", "--allowed-outputs", save("\n".join(LABELS))]
-    run("generate", zoo.data, "--path", zoo.path(model), *flags)
+    with pytest.raises(UsageError, match="2 of 5 lines failed"):
+        run("generate", zoo.data, "--path", zoo.path(model), *flags)
     free, long, short, *failed = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
     assert free["translation"] in LABELS
     assert (long["translation"], short["translation"]) == ("w1 w2 w3 w4", "w1")

@@ -1,6 +1,7 @@
 """Guided search on tiny real models, and through the commands. test_search.py has the oracles."""
 
 import json
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -152,11 +153,12 @@ def test_a_changed_file_is_read_again(zoo, tmp_path):
 
 @pytest.fixture
 def translate(zoo, run, tmp_path):
-    def run_on(records, *flags, model="postnorm"):
+    def run_on(records, *flags, model="postnorm", failures=0):
         lines = (json.dumps({"text": "w1 w2 w3", **record}) for record in records)
         (tmp_path / "in.jsonl").write_text("\n".join(lines))
         paths = ["--input-file", tmp_path / "in.jsonl", "--output-file", tmp_path / "out.jsonl"]
-        run("generate", zoo.data, "--path", zoo.path(model), "--max-len-b", 8, *paths, *flags)
+        with pytest.raises(UsageError, match=f"^{failures} of") if failures else nullcontext():
+            run("generate", zoo.data, "--path", zoo.path(model), "--max-len-b", 8, *paths, *flags)
         return list(map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines()))
 
     return run_on
@@ -177,7 +179,9 @@ def test_a_line_that_asks_the_impossible_is_named_and_the_others_are_decoded(
         "avoid must be a string or a list of strings": {"avoid": [1]},
         "max_output_length '3' is not a whole number": {"max_output_length": "3"},
     }
-    *failed, last = translate([*causes.values(), {}], "--shortlist", f"few={files['few']}")
+    *failed, last = translate(
+        [*causes.values(), {}], "--shortlist", f"few={files['few']}", failures=7
+    )
     for number, (cause, line) in enumerate(zip(causes, failed, strict=True), 1):
         assert line["translation"] == ""
         assert cause in line["error"]
@@ -236,10 +240,12 @@ def test_the_lattice_file_holds_the_best_path(translate, tmp_path, model):
         assert [each for each in best if each not in ("<s>", "</s>")] == line["translation"].split()
 
 
-def test_interactive_names_a_phrases_unknown_word(zoo, run, tmp_path, caplog):
+def test_interactive_names_a_phrases_unknown_word(zoo, run, tmp_path, caplog, capsys):
     (tmp_path / "in").write_text("w1 w2\tw3 nope\nw1 w2\tw3 w4\tw0\n")
     flags = ["--path", zoo.path("postnorm"), "--input", tmp_path / "in", "--max-len-b", 8]
-    lines = run("interactive", zoo.data, *flags, "--constraints", "--buffer-size", 2)
+    with pytest.raises(UsageError, match="1 of 2 lines failed"):
+        run("interactive", zoo.data, *flags, "--constraints", "--buffer-size", 2)
+    lines = capsys.readouterr().out.splitlines()
     first, second = (line.split("\t")[2] for line in lines if line.startswith("D-"))
     assert "line 1: the required phrase 'w3 nope' has the unknown word 'nope'" in caplog.text
     assert first == ""
