@@ -7,7 +7,7 @@ import functools
 import operator
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from typing import Any, NamedTuple
 from weakref import ref
 
@@ -32,16 +32,20 @@ class _Future(Future[Any]):
     def __init__(self) -> None:
         super().__init__()
         self._condition = _Condition()
+        self.is_settled = False  # Several sentences of a paragraph may fail.
 
 
 class _Order(NamedTuple):
     item: Item
-    future: Future[Any]
+    future: _Future
     render: Callable[[Answer], Any]
 
     def settle(self, source: Source, error: BaseException | None = None) -> None:
+        if self.future.is_settled:
+            return
+        self.future.is_settled = True
         try:
-            result = None if error else self.render(Answer(self.item, source.detokenizer))
+            result = None if error else self.render(source.answer(self.item))
         except Exception as failure:
             error = failure
         if not self.future.set_running_or_notify_cancel():
@@ -66,32 +70,34 @@ class Futures:
 
     def start(self, orders: list[_Order]) -> None:
         """Submit the items that have arrived together."""
-        source, ready = self.source, {}
+        source, ready, groups = self.source, {}, []
         for order in orders:
             try:
                 if not order.future.cancelled():
                     source.prepare(order.item)
+                requests = source.requests_of([order.item])
             except Exception as error:
                 order.settle(source, error)
                 continue
-            if order.item.inputs is None or order.item.error:
-                order.settle(source)
+            if requests:
+                ready |= dict.fromkeys(requests, order)
+                groups.append(requests)
             else:
-                ready[order.item] = order
+                order.settle(source)
         # The engine makes its own batches, and so can answer each item as soon as it has ended.
-        for items in [[item] for item in ready] if source.inference.is_asynchronous else [[*ready]]:
+        for items in groups if source.inference.is_asynchronous else [[*ready]]:
             self._submit(items, ready)
 
     def _submit(self, items: list[Item], ready: dict[Item, _Order]) -> None:
         try:
             for submission in self.source.collate_all(items):
-                orders = [ready.pop(item) for item in submission.requests]
+                orders = list(dict.fromkeys(map(ready.pop, submission.requests)))
                 settle = functools.partial(self._settle, submission, orders)
                 submission.on_done = functools.partial(self._worker.send, settle)
                 if all(order.future.cancelled() for order in orders):
-                    submission.finish()
+                    submission.finish(CancelledError())
                     continue
-                self.source.inference.submit(submission)
+                self.source.submit(submission)
                 if len(orders) == 1:
                     orders[0].future.add_done_callback(functools.partial(_cancel, ref(submission)))
         except Exception as error:
@@ -108,8 +114,10 @@ class Futures:
             wait_for(submission, self.source)
         except BaseException as failure:
             error = failure
+        finished = set(self.source.finished(submission.requests))
         for order in orders:
-            order.settle(self.source, error)
+            if error or order.item in finished:
+                order.settle(self.source, error)
 
 
 def _cancel(submission: ref[Submission[Item]], future: Future[Any]) -> None:

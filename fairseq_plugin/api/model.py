@@ -5,7 +5,6 @@ import contextlib
 import copy
 import functools
 import gc
-import itertools
 import logging
 import time
 import weakref
@@ -39,6 +38,7 @@ from fairseq_plugin.pipeline.sources.encoding import TextSource
 from fairseq_plugin.pipeline.writers import Writer
 from fairseq_plugin.pipeline.writers.text import line_of
 from fairseq_plugin.speech import task as speech_task
+from fairseq_plugin.text.guides import LANGUAGE_KEYS
 from fairseq_plugin.text.subwords import Subwords
 from fairseq_plugin.text.workers import Tokenizers
 
@@ -92,6 +92,7 @@ class Model:
 
     def translate(self, sentences: Iterable[Input], **options: Any) -> list[str]:
         """Return one translation for each sentence, in order. Raise `UsageError` if one fails."""
+        items = _items(sentences, "translate", options)
         source = self._text_setup(options).source
         # Sampling requires --nbest, and a reranker chooses among the samples.
         given = [flag(name) for name in options if name != "nbest" or not source.options.sampling]
@@ -99,17 +100,18 @@ class Model:
             unused := [each for each in source.options.unused(Where.PLAIN) if each in given]
         ):
             warn(f"{', '.join(unused)}: no effect in translate(): call generate()")
-        return self._decode_all(source, _items(sentences, "translate"), _line_or_error)
+        return self._decode_all(source, items, _line_or_error)
 
     def generate(self, inputs: Iterable[Input], **options: Any) -> list[Result]:
         """Return a result for each input, which is a string or has the keys of a JSON line."""
+        items = _items(inputs, "generate", options)
         source = self._text_setup(options).source
-        render = functools.partial(as_result, source.options)
-        return self._decode_all(source, _items(inputs, "generate"), render)
+        return self._decode_all(source, items, functools.partial(as_result, source.options))
 
     def stream(self, inputs: Iterable[Input], **options: Any) -> Iterator[Result]:
         """Yield what `generate` would return. The inputs are read only a little way ahead."""
-        source, items = copy.copy(self._text_setup(options).source), _items(inputs, "stream")
+        items = _items(inputs, "stream", options)
+        source = copy.copy(self._text_setup(options).source)
         source.keeps_going = True  # As in a pipe, a bad line gets an error and ends nothing.
         flow = self._flow(source, functools.partial(as_result, source.options))
         size = min(source.options.window_lines, STREAM_WINDOW)
@@ -117,9 +119,10 @@ class Model:
 
     def submit(self, item: Input, **options: Any) -> "concurrent.futures.Future[Result]":
         """Start one input, and return the future of its result. Cancelling that stops the work."""
+        (own,) = _items([item], "submit", options)
         setup = self._text_setup(options)
         render = functools.partial(self._render_and_write, setup.source)
-        future = setup.futures.submit(_item(0, item), render)
+        future = setup.futures.submit(own, render)
         self._unsettled.add(future)
         future.add_done_callback(self._unsettled.discard)
         return future
@@ -128,7 +131,7 @@ class Model:
         self, sources: Iterable[Input], translations: Iterable[str], **options: Any
     ) -> list[Result]:
         """Return the models' score of each translation, as `--score-reference` does."""
-        items = list(_items(sources, "score"))
+        items = list(_items(sources, "score", options))
         references = [] if isinstance(translations, str) else list(translations)
         if len(references) != len(items) or not all(isinstance(each, str) for each in references):
             raise UsageError(f"score() needs a list of {len(items)} translation(s), as strings")
@@ -267,7 +270,7 @@ def _release(engine: Engine, setups: dict[Hashable, _Setup]) -> None:
 def _line_or_error(answer: Answer) -> str:
     if answer.has_failed:
         raise UsageError(f"{answer.item.name}: {answer.item.error}")
-    return line_of(answer)
+    return answer.output if answer.item.gaps else line_of(answer)  # A paragraph keeps its breaks.
 
 
 def _timely_windows(items: Iterator[Item], size: int, flow: Flow[Any]) -> Iterator[list[Item]]:
@@ -290,19 +293,22 @@ def _timely_windows(items: Iterator[Item], size: int, flow: Flow[Any]) -> Iterat
         raise failure
 
 
-def _items(inputs: Iterable[Input], method: str) -> Iterator[Item]:
+def _items(inputs: Iterable[Input], method: str, options: dict[str, Any]) -> Iterator[Item]:
+    """Take the languages out of `options`, so that calls for all pairs share one set-up."""
     if isinstance(inputs, str | Mapping):
         kind = "string" if isinstance(inputs, str) else "dict"
         raise UsageError(f"{method}() takes a list of strings or dicts, not one {kind}")
-    return itertools.starmap(_item, enumerate(inputs))
+    source, target = (options.pop(key, None) for key in LANGUAGE_KEYS)
+    languages = None if source is target is None else (source, target)
+    return (_item(number, given, languages) for number, given in enumerate(inputs))
 
 
-def _item(number: int, given: Input) -> Item:
+def _item(number: int, given: Input, languages: tuple[object, object] | None) -> Item:
     name = f"sentence {number}"
     if isinstance(given, str):
-        return Item(number, name, {}, text=given)
+        return Item(number, name, {}, text=given, languages=languages)
     if isinstance(given, Mapping) and isinstance(given.get("text"), str):
         record = {k: list(v) if isinstance(v, list | tuple) else v for k, v in given.items()}
-        return Item(number, name, record)
+        return Item(number, name, record, languages=languages)
     wanted = 'not a string, or a dict with a string under "text"'
     raise UsageError(f"{name} is a {type(given).__name__}, {wanted}")

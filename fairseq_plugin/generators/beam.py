@@ -226,7 +226,7 @@ class BeamGenerator(SequenceGenerator, Generator):
             if start is not None or request.start_token == DEFAULT_START:
                 request.start_token = self.eos if start is None else start
             request.allowed_tokens = ask and functools.partial(ask, request.number)
-            request.seed = (seed * 2**32 + request.number) % 2**63
+            request.seed = (request.part * 2**48 + seed * 2**32 + request.number) % 2**63
             request.expected_length = options.brevity_penalty_constant_length_ratio * request.size
             request.predicts_length = options.brevity_penalty_type == "learned"
 

@@ -85,11 +85,14 @@ def load_models(
 
 
 def language_model(path: str, task: Any, overrides: dict[str, Any]) -> Any:
-    """Load `--lm-path` once, and keep it on the task, since the hub asks for it on every call."""
+    """Keep `--lm-path` on the task until its file changes, since the hub asks on every call."""
     loaded = vars(task).setdefault("_language_models", {})
-    if path not in loaded:
-        loaded[path] = _load_language_model(path, task, overrides)
-    return loaded[path]
+    status = os.stat(path) if os.path.exists(path) else None
+    version = status and (status.st_size, status.st_mtime_ns, status.st_ino)
+    # A file that has since been deleted, as temporary ones are, leaves its model in use.
+    if path not in loaded or version not in (None, loaded[path][0]):
+        loaded[path] = version, _load_language_model(path, task, overrides)
+    return loaded[path][1]
 
 
 def _inside(folder: str) -> list[str]:

@@ -71,7 +71,7 @@ class LoadedModels:
         cfg, checkpoint = self.cfg, checkpoints.peek(self.cfg)
         if folder:
             folders.complete_task(cfg, folder, checkpoint)
-        stored_task.complete(cfg, checkpoint)
+        self.open_languages = stored_task.complete(cfg, checkpoint)
         with as_usage_error("cannot set up the task"):
             self.task = tasks.setup_task(cfg.task)
         if folder:

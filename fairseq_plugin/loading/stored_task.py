@@ -29,11 +29,15 @@ SETTINGS = {
     "multilingual_translation": ("lang_pairs", *TAGS),
 }
 PUBLISHED_DICTIONARIES = ("dictionary.txt", "model_dict.128k.txt", "model_dict.txt")
+NEEDS_LANGUAGES = "the checkpoint is multilingual: name the languages with -s and -t"
 MBART_50_LANGUAGES = "ML50_langs.txt"
 
 
-def complete(cfg: Any, checkpoint: Preview) -> None:
-    """Change `cfg.task` where it has a default and the checkpoint knows better."""
+def complete(cfg: Any, checkpoint: Preview) -> list[str]:
+    """Change `cfg.task` where it has a default and the checkpoint knows better.
+
+    Return the keys of the languages that a multilingual task leaves to each line.
+    """
     trained = _trained_task(cfg, checkpoint)
     name, taken = task_name(trained), {}
     if name in SETTINGS and task_name(cfg.task) == "translation":
@@ -48,7 +52,8 @@ def complete(cfg: Any, checkpoint: Preview) -> None:
         folders = [utils.split_paths(task.data)[0], os.path.dirname(checkpoint.path)]
         stored |= _stored_dictionary(task, trained, folders) | _stored_tags(task, trained)
         stored |= _stored_languages(task, trained, folders, stored.get("fixed_dictionary"))
-        stored["lang_pairs"] = stored["lang_pairs"] or f"{task.source_lang}-{task.target_lang}"
+        if languages := stored.get("langs") or task.langs:  # fairseq wants pairs, and ignores them.
+            stored["lang_pairs"] = stored["lang_pairs"] or f"{languages[0]}-{languages[-1]}"
     if taken := taken | _replace_defaults(task, stored):
         notice(f"from the checkpoint: {as_flags(taken)}")
     if task_name(task) == TAGGED and (rows := checkpoint.shapes.get("decoder.embed_tokens.weight")):
@@ -56,7 +61,7 @@ def complete(cfg: Any, checkpoint: Preview) -> None:
         # checkpoint does not say whether it has them, that is the only sign.
         task.embedding_rows = rows[0]
         task.add_data_source_prefix_tags |= name != TAGGED
-    _check_languages(task, trained)
+    return _settle_languages(task, trained)
 
 
 def task_name(task: Any) -> Any:
@@ -127,23 +132,33 @@ def _as_task(name: str, cfg: Any) -> Namespace:
             setattr(task, key, str(value) if is_text else value)  # as in --left-pad-source True
     task.task = task._name = name
     folder = utils.split_paths(task.data)[0]
-    if not (task.source_lang and task.target_lang) and os.path.isdir(folder):
+    if not all(_pair(task)) and any(Path(folder).glob("*.idx")):
         task.source_lang, task.target_lang = data_utils.infer_language_pair(folder)
-    if not (task.source_lang and task.target_lang):
-        raise UsageError("the checkpoint is multilingual: name the languages with -s and -t")
+    if name not in (TAGGED, MBART) and not all(_pair(task)):
+        raise UsageError(NEEDS_LANGUAGES)
     return task
 
 
-def _check_languages(task: Any, trained: Any) -> None:
-    """Refuse a language that has no tag. mBART's task would take it for an unknown word."""
+def _settle_languages(task: Any, trained: Any) -> list[str]:
+    """Refuse a language that has no tag, and fill in a missing one, since a task needs a pair."""
     if task_name(task) == TAGGED and (task.langs or os.path.isfile(task.lang_dict or "")):
         known = task.langs or Path(task.lang_dict).read_text("utf-8-sig", "replace").split()
-    elif task_name(task) == MBART and task.langs:
+    elif task_name(task) == TAGGED and task.lang_pairs and not task.lang_dict:
+        known = sorted({code for pair in _as_list(task.lang_pairs) for code in pair.split("-")})
+    elif task_name(task) == MBART and task.langs:  # Its task would take any other for `<unk>`.
         known = [*task.langs.split(","), *filter(None, _pair(trained))]
     else:
-        return
+        return []
     for code in filter(None, _pair(task)):
         check_language(code, known)
+    folder = Path(utils.split_paths(task.data)[0])
+    missing = [key for key in ("source_lang", "target_lang") if not getattr(task, key)]
+    if task_name(task) == MBART and any(folder.glob("*.idx")):
+        return []  # That task reads the pair from the names of the files.
+    for key in missing:
+        with_dictionary = (code for code in known if (folder / f"dict.{code}.txt").exists())
+        setattr(task, key, next(with_dictionary, known[0]))
+    return missing
 
 
 def _pair(task: Any) -> tuple[str | None, str | None]:
@@ -166,7 +181,7 @@ def _stored_dictionary(task: Any, trained: Any, folders: list[str]) -> dict[str,
         return {}
     keys = ("fixed_dictionary", "source_dict", "target_dict")
     files = {key: find_file(getattr(trained, key, None), folders) for key in keys}
-    has_own = os.path.exists(os.path.join(folders[0], f"dict.{task.source_lang}.txt"))
+    has_own = any(Path(folders[0]).glob(f"dict.{task.source_lang or '*'}.txt"))
     if has_own and not getattr(trained, "fixed_dictionary", None):
         return files | {"langtoks_specs": getattr(trained, "langtoks_specs", None)}
     if has_own or any(files.values()):

@@ -14,7 +14,7 @@ from fairseq_plugin.notices import warn
 from fairseq_plugin.options.fields import choice, flag, option
 from fairseq_plugin.options.guided import GuidedOptions
 from fairseq_plugin.options.job import JobOptions
-from fairseq_plugin.options.scopes import FAIRSEQ_SCOPES, ON_FRAMES, Scope, Where
+from fairseq_plugin.options.scopes import FAIRSEQ_SCOPES, ON_FRAMES, OUR_ENTRIES, Scope, Where
 from fairseq_plugin.options.speech import SpeechOptions
 
 WIDEST_BEAM = 10_000  # this many hypotheses of 32,000 words have over a gigabyte of logits
@@ -49,6 +49,14 @@ class GenerationOptions(SpeechOptions, JobOptions, GuidedOptions, GenerationConf
         "whether it grows with the source, unless --max-len-a or --max-len-b is given",
         "auto fixed",
         Where.SEARCH,
+    )
+    split_sentences: str = choice(
+        "translate a line's sentences apart; auto does for raw text and a translation model",
+        "auto on off",
+        *OUR_ENTRIES,
+        Where.TEXT,
+        Where.SEARCH,
+        Where.REFINEMENT,
     )
     length_beam: str = choice(
         "which lengths refinement tries", "window likeliest", Where.REFINEMENT, is_beyond_stock=True

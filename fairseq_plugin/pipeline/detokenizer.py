@@ -72,7 +72,7 @@ class Answer:
         return " ".join(output.splitlines()) if "\n" in output or "\r" in output else output
 
     def text(self, hypothesis: Hypothesis) -> str:
-        return self.detokenizer.decode(self.words(hypothesis))
+        return hypothesis.output or self.detokenizer.decode(self.words(hypothesis))
 
     def words(self, hypothesis: Hypothesis) -> str:
         """Return the hypothesis as on an `H-` line, before `--bpe` and `--tokenizer` are undone."""

@@ -1,5 +1,8 @@
 """A task's generator, as the pipeline drives it: submissions go in, whoever wrote either."""
 
+import copy
+import dataclasses
+import functools
 import gc
 import time
 from collections.abc import Sequence
@@ -58,9 +61,11 @@ class Inference:
             limits=self.limits,
             engine=engine or Engine(),
         )
-        self.generator = generator = tasks.build_generator(
-            loaded.task, loaded.models, generation, context=context, **for_the_task
+        self._context = context
+        self._build = functools.partial(
+            tasks.build_generator, models=loaded.models, args=generation, **for_the_task
         )
+        self.generator = generator = self._build(loaded.task, context=context)
         self.is_direct = is_known and isinstance(generator, Generator)
         self.is_asynchronous = self.is_direct and generator.is_asynchronous
         self.takes_tokens = self.is_direct and generator.takes_tokens
@@ -68,6 +73,16 @@ class Inference:
         samples_by_batch = options.sampling and not self.reads_guides
         self.draws_from_torch = options.retain_dropout or samples_by_batch
         self.building_seconds = time.perf_counter() - started  # Its weights are arranged.
+
+    def for_task(self, task: Any, subwords: Subwords, has_own_generator: bool) -> "Inference":
+        """Return the same models and engine, under a task for another pair of languages."""
+        other = copy.copy(self)
+        other.loaded, other.subwords = copy.copy(self.loaded), subwords
+        other.loaded.task = task
+        if has_own_generator:
+            context = dataclasses.replace(self._context, subwords=subwords)
+            other.generator = self._build(task, context=context)
+        return other
 
     def submit(self, submission: Submission[Request]) -> None:
         """Start it, or do it now. Any error is left for `wait` to raise."""

@@ -2,9 +2,17 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from fairseq_plugin.search.request import Request
+
+
+class Route(NamedTuple):
+    """A pair of languages other than the one that the model was loaded for."""
+
+    source: str
+    target: str
+    has_own_generator: bool
 
 
 @dataclass(slots=True, eq=False)
@@ -14,6 +22,7 @@ class Item(Request):
     text: str | None = None  # the source, where it is known; in subwords once it is prepared
     references: Sequence[str] = ()
     label: str | None = None  # what follows `H-`, if it is not the number
+    languages: tuple[object, object] | None = None  # a call's source and target, unless it has keys
 
     # `Source.prepare` sets the rest.
     inputs: Any = None  # what the models get; without any, the answer is empty
@@ -27,3 +36,9 @@ class Item(Request):
     audio_seconds: float = 0.0
     seconds: float = 0.0  # its share of the models' time
     is_skipped: bool = False  # whether the user allowed its error; if not, the run fails in the end
+    route: Route | None = None
+    # A paragraph is not decoded itself. Its sentences are.
+    sentences: Sequence["Item"] = ()
+    gaps: Sequence[str] = ()  # the white space between them
+    unanswered: int = 0  # how many of them are still being decoded
+    line: "Item | None" = None  # of a sentence, its paragraph

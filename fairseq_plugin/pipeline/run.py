@@ -120,7 +120,7 @@ class Flow(Generic[Rendered]):
                 if self.seed is not None and inference.draws_from_torch:
                     utils.set_torch_seed(hash((self.seed, submission.requests[0].number)))
                 submission.caller = self
-                inference.submit(submission)
+                self.source.submit(submission)
                 self._samples += submission.sample is not None
                 yield submission
             self._windows += 1
@@ -135,12 +135,16 @@ class Flow(Generic[Rendered]):
     def _finish_first(self) -> Iterator[tuple[Counts, list[Rendered]]]:
         first, rendered = self._pending[0], self._rendered
         if isinstance(first, Submission):
-            self._answer(items := wait_for(first, self.source), self._seconds_of(first))
+            requests, seconds = wait_for(first, self.source), self._seconds_of(first)
+            self.counts.seconds += seconds
+            for request in requests:
+                request.seconds = seconds / len(requests)
+            self._answer(self.source.finished(requests))
             self._samples -= first.sample is not None
             self._pending.popleft()
             return
         if items := [item for item in first if item not in rendered]:
-            self._answer(items, 0)
+            self._answer(items)
         self._windows -= 1
         self._pending.popleft()
         counts, self.counts = self.counts, Counts()
@@ -152,11 +156,10 @@ class Flow(Generic[Rendered]):
         self._last_end = max(submission.ended, start)
         return self._last_end - start
 
-    def _answer(self, items: Sequence[Item], seconds: float) -> None:
-        counts, detokenizer = self.counts, self.source.detokenizer
+    def _answer(self, items: Sequence[Item]) -> None:
+        counts = self.counts
         for item in items:
-            item.seconds = seconds / len(items)
-            self._rendered[item] = self.render(answer := Answer(item, detokenizer))
+            self._rendered[item] = self.render(answer := self.source.answer(item))
             counts.failed += answer.has_failed
             if item.hypotheses:
                 counts.decoded += 1
@@ -165,7 +168,6 @@ class Flow(Generic[Rendered]):
                 counts.cut += item.hypotheses[0].is_cut
             item.hypotheses, item.inputs = (), None  # The window holds the item for longer.
         counts.sentences += len(items)
-        counts.seconds += seconds
         self.advance(len(items))
 
 

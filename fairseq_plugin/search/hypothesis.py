@@ -24,6 +24,7 @@ class Hypothesis:
     steps: int | None = None  # iterations of refinement
     history: Sequence[np.ndarray] = ()  # the drafts before it
     text: str | None = None  # a lexicon's words need not be their tokens joined
+    output: str | None = None  # of a split line, the detokenised sentences with their gaps
     words: list[dict[str, Any]] | None = None  # of a transcript, with their times
     frame_scores: np.ndarray | None = None  # [frames, outputs]
 

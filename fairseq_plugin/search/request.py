@@ -32,6 +32,7 @@ class Request:
     start_token: int = DEFAULT_START
     prefix: Phrase = ()  # tokens to force; pad leaves its step free
     required: Sequence[Phrase] = ()
+    part: int = 0  # from 1, among the sentences of a split line, which share its number
 
     # The generator adds what its options and the record ask of the search.
     limit: int = 0  # the last step, and so the most tokens before EOS

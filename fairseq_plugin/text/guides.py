@@ -31,7 +31,9 @@ GUIDING_KEYS = (
     "restrict_lexicon",
     "max_output_length",
 )
-KNOWN_KEYS = (*GUIDING_KEYS, "keep_target_prefix", "source_prefix", "source_prefix_factors")
+LANGUAGE_KEYS = ("source_lang", "target_lang")
+PREFIX_KEYS = ("keep_target_prefix", "source_prefix", "source_prefix_factors")
+KNOWN_KEYS = (*GUIDING_KEYS, *LANGUAGE_KEYS, *PREFIX_KEYS)
 NEARLY_EQUAL = 0.88  # `contraints` is this like `constraints`, and `constraint_id` is not.
 
 

@@ -24,18 +24,19 @@ def check_language(code: object, known: Collection[str]) -> None:
     raise UsageError(f"the model has no language {code!r:.60}: try {', '.join(nearest)}")
 
 
+@functools.lru_cache(1024)
 def language_of(code: str | None) -> str | None:
     """Return the shortest ISO code of the language, or None for a name such as `source`."""
     parsed = _parse(code)
     return parsed and parsed.prefer_macrolanguage().language
 
 
+@functools.lru_cache(1024)
 def spaces_sentences(code: str | None) -> bool:
     parsed = _parse(code)
     return parsed is None or parsed.maximize().script not in UNSPACED_SCRIPTS
 
 
-@functools.lru_cache(1024)
 def _parse(code: str | None) -> "Language | None":
     from langcodes import Language  # It takes a tenth of a second, and most commands need none.
 

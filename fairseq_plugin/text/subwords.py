@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from fairseq.data.encoders.gpt2_bpe_utils import Encoder
+from fairseq.data.encoders.moses_tokenizer import MosesTokenizer
 from fairseq.data.encoders.sentencepiece_bpe import SentencepieceBPE
 from omegaconf import OmegaConf
 
@@ -46,6 +47,18 @@ class Subwords:
             return self
         for_target = OmegaConf.merge(cfg.tokenizer, {"source_lang": cfg.tokenizer.target_lang})
         return replace(self, target_tokenizer=task.build_tokenizer(for_target))
+
+    def for_languages(self, source: str, target: str, task: Any) -> "Subwords":
+        """Return these with Moses' rules for another pair."""
+        if not isinstance(self.tokenizer, MosesTokenizer):
+            return self
+        tokenizer, for_target = (
+            task.build_tokenizer(
+                OmegaConf.merge(self.tokenizer.cfg, {"source_lang": read, "target_lang": target})
+            )
+            for read in (source, target)
+        )
+        return replace(self, tokenizer=tokenizer, target_tokenizer=for_target)
 
     @property
     def space(self) -> str:

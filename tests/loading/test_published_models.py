@@ -90,7 +90,6 @@ def test_a_text_example_runs_with_exactly_its_flags(run, family):
     assert len(run("generate", *words_of(family))) == len(INPUT)
 
 
-@pytest.mark.xfail(reason="load() does not yet take a folder as its data folder")
 def test_the_python_example_gives_what_the_command_gives(run):
     names = {}
     exec(re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1], names)
@@ -198,9 +197,9 @@ def test_a_mixture_of_experts_is_refused(zoo, tmp_path):
         fairseq_plugin.load(tmp_path / "split.pt")
 
 
-def test_a_multilingual_model_asks_for_its_languages():
+def test_a_multilingual_model_asks_for_its_languages(run):
     with pytest.raises(UsageError, match="multilingual: name the languages with -s and -t"):
-        fairseq_plugin.load("nllb/checkpoint.pt")
+        run("generate", "--path", "nllb", "--input-file", "input.txt")
 
 
 def test_a_fixed_dictionary_works_in_load_and_the_hub():

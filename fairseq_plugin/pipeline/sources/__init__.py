@@ -7,9 +7,10 @@ from fairseq_plugin.engine.submission import Submission
 from fairseq_plugin.errors import UsageError
 from fairseq_plugin.formats.journal import Counts
 from fairseq_plugin.formats.shards import Layout, Shard
+from fairseq_plugin.loading.stored_task import NEEDS_LANGUAGES
 from fairseq_plugin.options import GenerationOptions
 from fairseq_plugin.pipeline import batching
-from fairseq_plugin.pipeline.detokenizer import Detokenizer
+from fairseq_plugin.pipeline.detokenizer import Answer, Detokenizer
 from fairseq_plugin.pipeline.inference import Inference
 from fairseq_plugin.pipeline.items import Item
 from fairseq_plugin.pipeline.log import log_speed
@@ -32,8 +33,11 @@ class Source:
     # This many windows are decoded while the next is read. With a pipe, that may never come.
     windows_ahead = 1
     keeps_going = False  # whether a bad item gets an error record, instead of ending the run
+    reads_languages = False  # whether its items can name their own
 
     def __init__(self, inference: Inference, shard: Shard = WHOLE_INPUT):
+        if inference.loaded.open_languages and not self.reads_languages:
+            raise UsageError(NEEDS_LANGUAGES)
         self.inference, self.shard = inference, shard
         self.loaded, self.options = inference.loaded, inference.options
         self.detokenizer = Detokenizer(inference)
@@ -58,8 +62,21 @@ class Source:
                     self.prepare(item)
             except UsageError as error:
                 self.reject(item, error)
-        ready = [item for item in window if item.inputs is not None and item.error is None]
-        return self.collate_all(ready)
+        return self.collate_all(self.requests_of(window))
+
+    def requests_of(self, items: Sequence[Item]) -> list[Item]:
+        """Return what has to be decoded for these prepared items."""
+        return [item for item in items if item.inputs is not None and item.error is None]
+
+    def submit(self, submission: Submission[Item]) -> None:
+        self.inference.submit(submission)
+
+    def finished(self, requests: Sequence[Item]) -> Sequence[Item]:
+        """Return the items that can be answered, now that these requests are decoded."""
+        return requests
+
+    def answer(self, item: Item) -> Answer:
+        return Answer(item, self.detokenizer)
 
     def collate_all(self, items: list[Item]) -> Iterator[Submission[Item]]:
         groups = batching.batches(items, self.limits, self.size_multiple) if items[1:] else [items]

@@ -2,8 +2,9 @@
 
 import logging
 import math
-from collections.abc import Iterator
-from itertools import filterfalse
+import re
+from collections.abc import Iterator, Sequence
+from itertools import filterfalse, zip_longest
 from typing import Any
 
 import torch
@@ -14,12 +15,15 @@ from fairseq_plugin.errors import UsageError, as_usage_error
 from fairseq_plugin.formats.shards import Shard
 from fairseq_plugin.models.factors import owners
 from fairseq_plugin.notices import warn
+from fairseq_plugin.pipeline.detokenizer import Answer
 from fairseq_plugin.pipeline.inference import KNOWN_TASKS, Inference
-from fairseq_plugin.pipeline.items import Item
-from fairseq_plugin.pipeline.sources import WHOLE_INPUT, Source, collating
+from fairseq_plugin.pipeline.items import Item, Route
+from fairseq_plugin.pipeline.sources import WHOLE_INPUT, Source, collating, paragraphs
+from fairseq_plugin.pipeline.sources.directions import Directions
 from fairseq_plugin.pipeline.sources.references import as_scored
-from fairseq_plugin.text.guides import GUIDING_KEYS, check_keys
+from fairseq_plugin.text.guides import GUIDING_KEYS, MOST_REQUIRED, check_keys
 from fairseq_plugin.text.lines import LineEncoder, has_overlong_word, split_phrases
+from fairseq_plugin.text.sentences import Paragraph
 from fairseq_plugin.text.workers import Tokenizers
 
 logger = logging.getLogger(__name__)
@@ -27,12 +31,15 @@ logger = logging.getLogger(__name__)
 # Text in the model's own subwords has almost no unknown tokens.
 SUSPICIOUS_SHARE = 0.02
 FEWEST_SUSPICIOUS = 5
+# A line with none of these before its end is plainly one sentence.
+MAY_END_SENTENCE = re.compile(r"[^\w ,'-]")
 
 
 class TextSource(Source):
     """An item's `text` is a plain line, unless its record has a `text` of its own."""
 
     decodes_blank_lines = False
+    reads_languages = True
 
     def __init__(
         self, inference: Inference, shard: Shard = WHOLE_INPUT, tokenizers: Tokenizers | None = None
@@ -41,13 +48,15 @@ class TextSource(Source):
         cfg, options, self.task = self.loaded.cfg, self.options, self.loaded.task
         if (known := self.detokenizer.source_dictionary) is None:
             raise UsageError("text as input needs a task whose source is text")
-        self.encoder, self.tokenizers = LineEncoder(self.task, inference.subwords), tokenizers
+        self.tokenizers, self.may_split = tokenizers, paragraphs.may_split(inference)
         self.encoded: dict[str, str] = {}  # lines that the workers have put into subwords
         self.is_factored = hasattr(self.task, "add_source_factors")
         # mBART's task has this flag, but heeds it only in binarised data.
         self.start = [known.bos()] if getattr(cfg.task, "prepend_bos", False) else []
         with as_usage_error("this task cannot take text"):
-            self.frame = frame = collating.frame_of(inference, self.start)
+            self.directions = Directions(inference, self.detokenizer, self.start)
+        self.encoder = self.directions.loaded.encoder
+        self.frame = frame = self.directions.loaded.frame
         # A translation task treats every line alike, so its frame can stand in for its samples.
         collater = type(self.task).build_dataset_for_inference.__module__
         is_framed = collater.startswith(KNOWN_TASKS) and "translation" in collater
@@ -65,10 +74,95 @@ class TextSource(Source):
     def submissions(self, window: list[Item]) -> Iterator[Submission[Item]]:
         if self.tokenizers:
             lines = (item.record.get("text", item.text or "").strip() for item in window)
-            self.encoded = self.tokenizers.encode([*filterfalse(has_overlong_word, lines)])
+            texts = (text for line in lines for text in (self._split(line, None) or [[line]])[0])
+            self.encoded = self.tokenizers.encode([*filterfalse(has_overlong_word, texts)])
         return super().submissions(window)
 
     def prepare(self, item: Item) -> None:
+        try:
+            self._read_line(item)
+        except UsageError as error:
+            raise UsageError(f"{item.name}: {error}") from None
+        if item.error:
+            return
+        if paragraph := self._split(item.text or "", item.route):
+            item.gaps, item.inputs = paragraph.gaps, paragraph.sentences
+            # The phrases stay with the first sentence until `requests_of` has found their places.
+            self._prepare_sentences(item, [item.record.get("constraints")])
+        else:
+            self._prepare_sentence(item)
+
+    def requests_of(self, items: Sequence[Item]) -> list[Item]:
+        requests = []
+        for item in super().requests_of(items):
+            if not item.sentences:
+                requests.append(item)
+            elif not any(sentence.error for sentence in item.sentences):
+                self._place_phrases(item)
+                requests += (own := super().requests_of(item.sentences))
+                item.unanswered = len(own)
+        return requests
+
+    def submit(self, submission: Submission[Item]) -> None:
+        self.directions[submission.requests[0].route].inference.submit(submission)
+
+    def finished(self, requests: Sequence[Item]) -> Sequence[Item]:
+        lines = []
+        for request in requests:
+            if line := request.line:
+                line.unanswered -= 1
+            if not (line and line.unanswered):
+                lines.append(line or request)
+        return lines
+
+    def answer(self, item: Item) -> Answer:
+        direction = self.directions[item.route]
+        if item.sentences:
+            paragraphs.join(item, direction)
+        return Answer(item, direction.detokenizer)
+
+    def _read_line(self, item: Item) -> None:
+        """Find the line's own text, and its languages."""
+        if item.record:
+            check_keys(item.record)
+            item.text, item.factors = item.record["text"], item.record.get("factors")
+        elif self.options.constraints or self.is_factored:
+            self._split_line(item)
+        if item.record or item.languages or self.directions.open_keys:
+            try:
+                item.route = self.directions.route_of(item)
+            except UsageError as error:
+                item.error = str(error)  # Only this line fails.
+
+    def _split(self, line: str, route: Route | None) -> Paragraph | None:
+        is_worth_asking = self.may_split and MAY_END_SENTENCE.search(line.rstrip(" .!?"))
+        return paragraphs.split(line, self.directions[route]) if is_worth_asking else None
+
+    def _prepare_sentences(self, line: Item, phrases: Sequence[Any]) -> None:
+        numbered = zip_longest(range(len(line.inputs)), phrases)
+        line.sentences = [self._sentence(line, *each) for each in numbered]
+
+    def _sentence(self, line: Item, number: int, phrases: Any) -> Item:
+        sentence = paragraphs.sentence_of(line, number, line.inputs[number], phrases)
+        self._prepare_sentence(sentence)
+        return sentence
+
+    def _place_phrases(self, line: Item) -> None:
+        def decode(choices: list[tuple[int, list[str]]]) -> list[Item]:
+            trials = [self._sentence(line, *choice) for choice in choices]
+            for submission in self.collate_all(self.requests_of(trials)):
+                self.submit(submission)
+                submission.wait()
+            return trials
+
+        phrases = line.record.get("constraints")
+        phrases = [phrases] if isinstance(phrases, str) else phrases
+        if isinstance(phrases, list) and 0 < len(phrases) <= MOST_REQUIRED:  # or the search refuses
+            is_ordered = str(self.options.constraints) == "ordered"
+            placed = paragraphs.place_phrases(phrases, len(line.sentences), decode, is_ordered)
+            self._prepare_sentences(line, placed)
+
+    def _prepare_sentence(self, item: Item) -> None:
         try:
             tokens = self._encode(item)
         except UsageError as error:
@@ -83,27 +177,27 @@ class TextSource(Source):
             item.size = max(item.size, length)
         if tokens or self.decodes_blank_lines:
             item.inputs = tokens
+        # Without a sample, all directions that share a generator also share a batch.
+        if item.route and (self.needs_samples or item.route.has_own_generator):
+            item.group = item.group, item.route
 
     def _encode(self, item: Item) -> list[int]:
         """Return the line's tokens, and read all else that it comes with."""
-        if item.record:
-            check_keys(item.record)
-            item.text, item.factors = item.record["text"], item.record.get("factors")
-        elif self.options.constraints or self.is_factored:
-            self._split_line(item)
-        line = (item.text or "").strip()
-        item.text, tokens = self.encoder.source(line, self.encoded.get(line))
+        direction, line = self.directions[item.route], (item.text or "").strip()
+        encoder, frame = direction.encoder, direction.frame
+        words = self.encoded.get(line) if encoder.subwords is self.encoder.subwords else None
+        item.text, tokens = encoder.source(line, words)
         if item.record and tokens:
-            tokens = self._apply_keys(item, tokens)
+            tokens = self._apply_keys(item, tokens, encoder)
         if item.references:
             if self.needs_targets:
-                item.reference_tokens = self.encoder.target(item.references[0])
+                item.reference_tokens = encoder.target(item.references[0])
             item.references = as_scored(item.references, self.detokenizer.subwords)
             if self.options.score_reference:
                 item.given_output = item.references[0]
             elif size := self.options.prefix_size:
-                target = self.frame.before_target + (item.reference_tokens or [])
-                item.prefix = tuple(target + self.frame.after_target)[:size]
+                target = frame.before_target + (item.reference_tokens or [])
+                item.prefix = tuple(target + frame.after_target)[:size]
         return tokens
 
     def collate_all(self, items: list[Item]) -> Iterator[Submission[Item]]:
@@ -119,14 +213,15 @@ class TextSource(Source):
         return super().collate_all(items)
 
     def collate(self, items: list[Item]) -> Submission[Item]:
-        frame, pad = self.frame, self.detokenizer.pad
         if not self.needs_samples:
             for item in items:
+                frame = self.directions[item.route].frame
                 item.source = frame.before_source + item.inputs + frame.after_source
                 item.start_token, item.prefix = frame.start_token, item.prefix or frame.prefix
             return Submission(items)
-        end = self.detokenizer.source_dictionary.eos()
-        sample = collating.collate(self.task, [[*self.start, *item.inputs, end] for item in items])
+        direction, end = self.directions[items[0].route], self.detokenizer.source_dictionary.eos()
+        sources = [[*self.start, *item.inputs, end] for item in items]
+        sample = collating.collate(direction.inference.loaded.task, sources)
         items = [items[row] for row in sample["id"].tolist()]
         sample["id"] = torch.tensor([item.number for item in items])
         for item, source in zip(items, sample["net_input"]["src_tokens"].tolist(), strict=True):
@@ -140,7 +235,7 @@ class TextSource(Source):
             self.task.add_source_factors(named, factors, texts)
         if self.needs_targets:
             references = [item.reference_tokens or [] for item in items]
-            collating.add_targets(sample, references, frame, pad)
+            collating.add_targets(sample, references, direction.frame, self.detokenizer.pad)
         return Submission(items, sample)
 
     def _split_line(self, item: Item) -> None:
@@ -149,14 +244,14 @@ class TextSource(Source):
         if self.is_factored:
             item.text, item.factors = self.task.split_factors(item.text)
 
-    def _apply_keys(self, item: Item, tokens: list[int]) -> list[int]:
+    def _apply_keys(self, item: Item, tokens: list[int], encoder: LineEncoder) -> list[int]:
         """Apply the keys that change the source or the output's text. The search reads the rest."""
         record = item.record
         if self.options.constraints and isinstance(
             phrases := record.get("constraints"), list | str
         ):
             phrases = [phrases] if isinstance(phrases, str) else phrases
-            item.phrases = [self.encoder.target(str(each)) for each in phrases]
+            item.phrases = [encoder.target(str(each)) for each in phrases]
         for key in filter(record.get, GUIDING_KEYS):
             # fairseq's own search can require phrases too.
             if not (self.inference.reads_guides or (key == "constraints" and item.phrases)):
@@ -164,9 +259,9 @@ class TextSource(Source):
         for key in filter(record.get, ("factors", "source_prefix_factors")):
             if not self.is_factored:
                 warn(f'"{key}": no effect on this task')
-        item.given_keys, item.record = record, self.encoder.with_phrases_spelt(record)
-        item.hidden_prefix = self.encoder.hidden_prefix(record)
-        prefix, prefix_tokens = self.encoder.source_prefix(record)
+        item.given_keys, item.record = record, encoder.with_phrases_spelt(record)
+        item.hidden_prefix = encoder.hidden_prefix(record)
+        prefix, prefix_tokens = encoder.source_prefix(record)
         prefix_factors = record.get("source_prefix_factors")
         if self.is_factored and (prefix_factors or (prefix_tokens and item.factors)):
             both = _by_token(prefix_factors, prefix), _by_token(item.factors, item.text or "")

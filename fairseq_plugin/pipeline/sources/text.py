@@ -48,6 +48,7 @@ class TextFile(TextSource):
     def __init__(self, inference: Inference, shard: Shard):
         workers = inference.loaded.cfg.dataset.num_workers
         tokenizers = Tokenizers.of(inference.subwords, workers, inference.loaded.uses_cuda)
+        self.reads_languages = inference.options.reads_json
         super().__init__(inference, shard, tokenizers)
         self.path, self.reads_json = str(self.options.input_file), self.options.reads_json
         self.name = "standard input" if self.path == "-" else self.path
@@ -106,6 +107,7 @@ class TypedLines(Source):
     """The lines of fairseq-interactive, which are answered a buffer at a time."""
 
     windows_ahead = 0
+    reads_languages = False
 
     def __init__(self, inference: Inference):
         super().__init__(inference)

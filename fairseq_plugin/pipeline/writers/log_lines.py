@@ -52,7 +52,7 @@ class LogWriter(Writer):
             score = float(np.float32(hypothesis.score) / LOG_2)
             token_scores = (hypothesis.token_scores / LOG_2).tolist()
             yield f"H-{label}\t{score}\t{answer.with_factors(words, hypothesis)}\n"
-            yield f"D-{label}\t{score}\t{detokenizer.subwords.decode(words)}\n"
+            yield f"D-{label}\t{score}\t{hypothesis.output or detokenizer.subwords.decode(words)}\n"
             yield f"P-{label}\t{' '.join([f'{each:.4f}' for each in token_scores])}\n"
             if options.print_alignment:
                 yield f"A-{label}\t{_alignment(hypothesis.alignment, options.print_alignment)}\n"
