@@ -41,9 +41,10 @@ class Worker:
         )
         connection.inbox.put(message)
 
-    def is_current_thread(self) -> bool:
+    def can_be_awaited(self) -> bool:
+        """Its own thread cannot wait for it, nor can a handler that runs as Python exits."""
         connection = self._by_process.get(os.getpid())
-        return connection is not None and connection.thread is threading.current_thread()
+        return not (_is_exiting or (connection and connection.thread is threading.current_thread()))
 
     def stop(self) -> None:
         """Let the thread finish its work, and wait for that."""

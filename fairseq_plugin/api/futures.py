@@ -3,11 +3,13 @@
 That is not the engine's thread, so neither a tokenizer nor a user's callback holds up a step.
 """
 
+import atexit
 import functools
 import operator
+import os
 import threading
 from collections.abc import Callable
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import CancelledError, Future, wait
 from typing import Any, NamedTuple
 from weakref import ref
 
@@ -33,6 +35,19 @@ class _Future(Future[Any]):
         super().__init__()
         self._condition = _Condition()
         self.is_settled = False  # Several sentences of a paragraph may fail.
+
+
+# These are the futures that are not done, each with its owner and its process.
+_open: dict[Future[Any], tuple[int, int]] = {}
+
+
+def open_futures(owner: object = None) -> list[Future[Any]]:
+    """Return those of one owner, or of all. A forked child has none of its parent's."""
+    own = (each for each in _open.copy().items() if each[1][1] == os.getpid())
+    return [future for future, (key, _) in own if owner is None or key == id(owner)]
+
+
+atexit.register(lambda: wait(open_futures()))  # As with an executor, exiting loses no result.
 
 
 class _Order(NamedTuple):
@@ -64,8 +79,10 @@ class Futures:
         self._worker = Worker("fairseq-plugin futures", lambda: _serve)
         self.stop = self._worker.stop
 
-    def submit(self, item: Item, render: Callable[[Answer], Any]) -> Future[Any]:
+    def submit(self, item: Item, render: Callable[[Answer], Any], owner: object) -> Future[Any]:
         self._worker.send((self, _Order(item, future := _Future(), render)))
+        _open[future] = id(owner), os.getpid()
+        future.add_done_callback(_open.pop)
         return future
 
     def start(self, orders: list[_Order]) -> None:

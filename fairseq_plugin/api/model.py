@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from fairseq_plugin.api import keywords
-from fairseq_plugin.api.futures import Futures
+from fairseq_plugin.api.futures import Futures, open_futures
 from fairseq_plugin.api.results import Result, Transcript, as_result, as_transcript
 from fairseq_plugin.engine.engine import Engine
 from fairseq_plugin.errors import UsageError
@@ -74,7 +74,6 @@ class Model:
         self._parts: Parts | None = parts
         self._engine = Engine()
         self._setups: dict[Hashable, _Setup] = {}  # The most recently built is last.
-        self._unsettled: set[concurrent.futures.Future[Result]] = set()
         loaded = parts.loaded
         self._tokenizers = Tokenizers.of(parts.subwords, loaded.cfg.dataset.num_workers, False)
         self._release = weakref.finalize(self, _release, self._engine, self._setups)
@@ -122,10 +121,7 @@ class Model:
         (own,) = _items([item], "submit", options)
         setup = self._text_setup(options)
         render = functools.partial(self._render_and_write, setup.source)
-        future = setup.futures.submit(own, render)
-        self._unsettled.add(future)
-        future.add_done_callback(self._unsettled.discard)
-        return future
+        return setup.futures.submit(own, render, self)
 
     def score(
         self, sources: Iterable[Input], translations: Iterable[str], **options: Any
@@ -159,7 +155,7 @@ class Model:
 
     def close(self) -> None:
         """Wait for the futures that are not done, and then free the threads and the memory."""
-        concurrent.futures.wait(list(self._unsettled))
+        concurrent.futures.wait(open_futures(self))
         self._parts = self._tokenizers = None
         self._release()
         gc.collect()  # fairseq's models and tasks refer to themselves.
@@ -171,7 +167,7 @@ class Model:
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         if kind is not None:
-            for future in list(self._unsettled):
+            for future in open_futures(self):
                 future.cancel()
         self.close()
 

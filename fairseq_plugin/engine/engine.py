@@ -48,11 +48,11 @@ class Engine:
         fit_threads()
 
     def submit(self, submission: Submission[Request], plan: Plan) -> None:
-        if self._worker.is_current_thread():  # A logits processor cannot wait for its own thread.
-            run_here(submission, plan)
-        else:
+        if self._worker.can_be_awaited():
             submission.on_cancel = self._send
             self._send(submission, plan)
+        else:
+            run_here(submission, plan)
 
     def _send(self, submission: Submission[Request], plan: Plan | None = None) -> None:
         self._worker.send((submission, plan, torch.get_num_threads()))

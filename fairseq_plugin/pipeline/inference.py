@@ -99,7 +99,8 @@ class Inference:
         task, spy = self.loaded.task, _Spy()
         given = for_fairseq.arguments_of(requests, self._pad, torch.device("cpu"))
         task.inference_step(spy, self.loaded.models, sample, prefix_tokens=given["prefix_tokens"])
-        for_fairseq.apply_arguments(requests, spy.prefix_tokens, bos_token=spy.bos_token)
+        phrases = sample.get("constraints")
+        for_fairseq.apply_arguments(requests, spy.prefix_tokens, phrases, spy.bos_token)
 
     @property
     def _pad(self) -> int:
@@ -113,6 +114,7 @@ class Inference:
     def _submit_in_parts(self, submission: Submission[Request]) -> None:
         """Run a generator that works on this thread. If memory runs out, halve the batch."""
         requests, sample = submission.requests, submission.sample
+        prefixes = [request.prefix for request in requests]
         try:
             submission.sample = utils.move_to_cuda(sample) if self.loaded.uses_cuda else sample
             with torch.no_grad():
@@ -124,6 +126,8 @@ class Inference:
                 raise
         finally:
             submission.sample = sample
+        for request, prefix in zip(requests, prefixes, strict=True):
+            request.prefix, request.encodings = prefix, ()  # The first attempt has added to these.
         gc.collect()
         torch.cuda.empty_cache()
         warn("out of memory, so a batch is split: lower --max-tokens or --batch-size to save time")

@@ -46,6 +46,18 @@ def test_a_pickle_opens_in_a_new_process_without_the_models_files(zoo, tmp_path)
     assert (done.stdout.decode().splitlines(), done.stderr) == (model.translate(["w1 w2"]), b"")
 
 
+def test_exiting_waits_for_futures_and_later_handlers_can_still_decode(zoo):
+    program = f"""if True:
+        import atexit, fairseq_plugin
+
+        atexit.register(lambda: print(*model.translate(["w2"])))
+        model = fairseq_plugin.load({zoo.path("postnorm")!r}, {str(zoo.data)!r}, max_len_b=8)
+        model.submit("w1").add_done_callback(lambda done: print(done.result().translation))
+    """
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (done.stdout.splitlines(), done.stderr) == (load(zoo).translate(["w1", "w2"]), "")
+
+
 @pytest.mark.parametrize("is_closed", [True, False])
 @pytest.mark.parametrize("name", ["postnorm", "lstm"])
 def test_closing_or_dropping_frees_the_threads_and_the_weights(zoo, name, is_closed):

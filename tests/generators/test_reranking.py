@@ -7,8 +7,10 @@ import sacrebleu
 import torch
 from zoo import assert_same, build, decode, texts
 
+import fairseq_plugin
 from fairseq_plugin import UsageError
 from fairseq_plugin.engine import encoding
+from fairseq_plugin.generators.reranking import BayesRiskReranker
 from fairseq_plugin.search import prompts
 
 BOS, EOS = 0, 2
@@ -121,3 +123,23 @@ def test_what_does_not_fit_a_rerankers_positions_is_reported(zoo, caplog):
     task, models = zoo.load("postnorm:with_bos --encoder-learned-pos --max-source-positions=10")
     with pytest.raises(UsageError, match="longer than the model's 10 positions"):
         decode(task, models, zoo.sample(), **EXTERNAL)
+
+
+def test_a_batch_that_is_split_for_lack_of_memory_forces_each_prefix_once(zoo, monkeypatch):
+    model = fairseq_plugin.load(zoo.path("postnorm"), zoo.data, max_len_b=8, rerank_mbr=True)
+    inputs = [{"text": line, "target_prefix": "w3"} for line in zoo.lines["xx"][:4]]
+    expected, score = model.translate(inputs), BayesRiskReranker.score
+
+    def score_one_at_most(reranker, requests, *more):
+        if len(requests) > 1:
+            raise MemoryError
+        return score(reranker, requests, *more)
+
+    monkeypatch.setattr(BayesRiskReranker, "score", score_one_at_most)
+    assert model.translate(inputs) == expected
+
+
+def test_fairseqs_own_search_keeps_its_phrases_under_a_reranker(zoo):
+    options = {"generator": "stock", "constraints": "ordered", "rerank_mbr": True, "max_len_b": 8}
+    model = fairseq_plugin.load(zoo.path("postnorm"), zoo.data, **options)
+    assert "w9 w4" in model.translate(["w1 w2\tw9 w4"])[0]
