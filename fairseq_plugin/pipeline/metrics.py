@@ -251,7 +251,7 @@ class Metrics:
     @property
     def scorer(self) -> Any:
         """The scorer that fairseq-generate's `main` returns."""
-        main = (self.last or self.summarised or [None])[-1]
+        main = next(reversed([*self.summarised, *self.last]), None)
         return getattr(main, "scorer", main)
 
     def add(self, pairs: list[Pair]) -> None:

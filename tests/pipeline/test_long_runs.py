@@ -246,7 +246,8 @@ def test_a_refused_command_changes_nothing_on_disk(zoo, jobs, run, monkeypatch, 
 
     before = on_disk()
     for bad, cause in [
-        (["--input-file", overlong], "--input-file" if earlier == "killed" else "line 2"),
+        (["--input-file", overlong], "line 2"),
+        *[(["--beam", 2], "--beam")] * (earlier == "killed"),
         (["--path", "missing.pt"], "missing.pt"),
         (["--lattice-file", overlong / "x", "--plot-attention", folder / "plots"], "plot|write"),
     ]:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 from fairseq import options
-from fairseq_cli import generate
+from fairseq_cli import generate, interactive
 from job_runs import Jobs, intercept, lines_of
 from sacrebleu.metrics import BLEU
 from xopen import xopen
@@ -21,6 +21,7 @@ from xopen import xopen
 from fairseq_plugin import UsageError
 from fairseq_plugin.cli import user_dir
 from fairseq_plugin.formats.journal import Journal
+from fairseq_plugin.hooks.config import config_of
 
 
 @pytest.fixture
@@ -63,7 +64,8 @@ def test_a_file_with_a_side_files_name_is_kept(zoo, jobs, name, is_the_input):
     assert contents(jobs.folder) == {theirs: b"w1 w2\n"}
 
 
-def test_a_refused_interactive_command_keeps_the_lattices(jobs, run):
+def test_a_refused_interactive_command_keeps_the_lattices(jobs, run, monkeypatch):
+    monkeypatch.setattr(interactive, "convert_namespace_to_omegaconf", config_of)  # it is quicker
     flags = ("--search-style", "caffe2", "--lattice-file", lattices := jobs.file("old", "kept"))
     with pytest.raises(UsageError, match="cannot read missing"):
         run("interactive", *jobs.words(), *flags, "--input", "missing")
@@ -236,7 +238,9 @@ def test_a_full_disk_under_the_journal_is_one_line(jobs, monkeypatch):
 
 def test_a_request_past_a_limit_is_refused(jobs, monkeypatch):
     line = json.dumps({"text": "w1", "constraints": ["w1"] * 201})
-    assert "more than 200 phrases" in jobs.records([line], name="in.jsonl")[0]["error"]
+    with pytest.raises(UsageError, match="1 of 1 lines failed"):
+        jobs.translate([line], name="in.jsonl", output_file="out.jsonl")
+    assert "more than 200 phrases" in json.loads(Path("out.jsonl").read_text())["error"]
     intercept(monkeypatch, lambda *_: pytest.fail("decoding began"))
     with pytest.raises(UsageError, match="--beam is at most 10,000"):
         jobs.run(beam=10**9)
