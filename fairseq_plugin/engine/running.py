@@ -7,6 +7,7 @@ it is collected.
 
 from collections import deque
 from collections.abc import Container, Iterator, Sequence
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -68,8 +69,9 @@ class RunningBatch:
             self._compact(first)
         places = np.flatnonzero(~self._is_live[self._order])[: len(requests)]
         slots = self._order[places]
-        lengths = [request.source_length for request in requests]
-        source_rows = np.split(cache.source.take(sum(lengths)), np.cumsum(lengths[:-1], dtype=int))
+        offsets = [0, *accumulate(request.source_length for request in requests)]
+        taken = cache.source.take(offsets[-1])
+        source_rows = [taken[start:end] for start, end in pairwise(offsets)]
         self._page_counts[slots], self._is_live[slots] = 0, True
         self._steps[slots] = [*map(self.prompts.length, requests)] if self.prompts else 0
         self._admissions[slots] += 1

@@ -72,7 +72,7 @@ class SourceMemory:
         is_real = np.arange(self.rows.size(1)) < lengths[:, None]
         # Another member's encoder may give more positions, and all members share the rows.
         used = np.concatenate(
-            [own[:n] for own, n in zip(admission.source_rows, lengths, strict=True)]
+            [own[:n] for own, n in zip(admission.source_rows, lengths.tolist(), strict=True)]
         )
         rows = np.zeros(is_real.shape, dtype=np.int64)
         rows[is_real] = used
