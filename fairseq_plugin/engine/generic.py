@@ -74,9 +74,8 @@ class GenericDecoder:
         if self.shortlist:
             self.shortlist.admit(admission)
         self.state: dict[str, Any] = {}
-        size, device = self.capacity.beam_size, self.capacity.device
-        output, tokens = admission.requests[0].encodings[self.member]
-        rows = np.array([request.row for request in admission.requests])
+        self.whole_encoding, tokens = admission.requests[0].encodings[self.member]
+        self.rows = rows = np.array([request.row for request in admission.requests])
         self.sentences = len(rows)
         admission.put(self.places, np.arange(len(rows)))
         # An LSTM's encoder moves the padding to the right, and its attention has to be moved back.
@@ -84,9 +83,6 @@ class GenericDecoder:
         if isinstance(encoder, LSTMEncoder) and encoder.left_pad and self.wants_attention:
             self.shifts = torch.zeros_like(self.places)
             admission.put(self.shifts, (tokens[rows] != encoder.padding_idx).argmax(1))
-        # This takes a copy, since more of the batch's rows may come later.
-        order = upload(rows.repeat(size), device)
-        self.encoding = select_encoding(self.model, copy.deepcopy(output), order)
 
     def score(self, beam: Beam, trellis: Trellis, extent: Extent) -> Scores:
         sentences, rows = beam.tokens.shape
@@ -95,6 +91,10 @@ class GenericDecoder:
             self.model.set_beam_size(self.capacity.beam_size)
         if extent.last_step > 0:
             self._reorder(beam)
+        else:  # This takes a copy, since more of the batch's rows may come later.
+            order = upload(self.rows.repeat(self.capacity.beam_size), self.capacity.device)
+            self.encoding = select_encoding(self.model, copy.deepcopy(self.whole_encoding), order)
+            self.whole_encoding = None
         # [B, 1 or K, T] -> [B * K, T]
         past = beam.indirection[:, :, : extent.last_step + 1]
         past = past.expand(-1, self.capacity.beam_size, -1).flatten(0, 1)

@@ -1,9 +1,10 @@
 """fairseq's LSTM decoder, arranged for the native runner."""
 
+from types import NoneType
 from typing import Any
 
 import torch
-from fairseq.models.lstm import AttentionLayer, LSTMDecoder
+from fairseq.models.lstm import AttentionLayer, LSTMDecoder, LSTMEncoder
 from fairseq.modules import FairseqDropout
 from torch import Tensor, nn
 from torch.nn import functional
@@ -24,15 +25,17 @@ PARTS = (
 
 def is_plain_lstm(scorer: GenericDecoder) -> bool:
     """Return whether `LstmDecoder` computes all that the scorer would."""
-    decoder = getattr(scorer.model, "decoder", None)
+    decoder: Any = getattr(scorer.model, "decoder", None)
     return (
-        type(decoder) is LSTMDecoder
+        type(decoder) in PARTS
         and scorer.gives_logits
         and scorer.temperature == 1
         and not (scorer.shortlist or torch.is_autocast_enabled("cpu"))
         and all(type(each) in PARTS and computes_as_written(each) for each in decoder.modules())
         and all(each.is_cpu and each.dtype == torch.float32 for each in decoder.parameters())
-        and hasattr(scorer.model, "encoder") == bool(decoder.encoder_output_units)
+        # Another kind of encoder may lay out its output in its own way.
+        and type(getattr(scorer.model, "encoder", None))
+        is (LSTMEncoder if decoder.encoder_output_units else NoneType)
     )
 
 
@@ -64,7 +67,8 @@ class LstmDecoder:
         last = getattr(decoder, "additional_fc", None)
         project_out = last and packed(last.weight, last.bias)
         logits = table.new_empty(capacity.rows, len(bias))
-        self.model = native.Model(table, layers, project_out, packed(weight, bias), logits, None)
+        embedding, output = native.Embedding(table), packed(weight, bias)
+        self.model = native.Model(embedding, layers, project_out, output, logits, None)
 
     def __call__(self, extent: Extent) -> native.Model:
         if extent.last_step == 0:
@@ -75,11 +79,11 @@ class LstmDecoder:
         """Give each slot its first state, and its source's keys and values."""
         scorer, decoder = self.scorer, self.decoder
         self.states[:, 0] = 0
-        if scorer.encoding is None:
+        if scorer.whole_encoding is None:
             return
-        # The scorer has K rows a sentence. A slot that is not in use may get any sentence's.
-        rows = scorer.places.clamp(max=scorer.sentences - 1) * scorer.capacity.beam_size
-        outputs, hiddens, cells, is_padding = (each[:, rows] for each in scorer.encoding[:4])
+        # A slot that is not in use may get any sentence's.
+        rows = torch.from_numpy(scorer.rows)[scorer.places.clamp(max=scorer.sentences - 1)]
+        outputs, hiddens, cells, is_padding = (each[:, rows] for each in scorer.whole_encoding[:4])
         count = len(decoder.layers)
         hiddens, cells = hiddens[:count], cells[:count]
         if decoder.encoder_hidden_proj is not None:

@@ -56,21 +56,23 @@ def eager_runner(search: Search) -> Runner:
         and set(map(type, search.processors)) <= NATIVE_PROCESSORS
         and not search.finalizer.gives_up
     ):
-        if type(scorer) is FastDecoder and _is_plain_transformer(scorer):
-            return NativeRunner(search, partial(_transformer, scorer))
+        if type(scorer) is FastDecoder and (embedding := _plain_embedding(scorer)):
+            return NativeRunner(search, partial(_transformer, scorer, embedding))
         if type(scorer) is GenericDecoder and is_plain_lstm(scorer):
             return NativeRunner(search, LstmDecoder(scorer))
     return Runner(search)
 
 
-def _is_plain_transformer(decoder: FastDecoder) -> bool:
+def _plain_embedding(decoder: FastDecoder) -> native.Embedding | None:
+    """Return its embedding, if the library can compute that and all the rest of the decoder."""
     weights = decoder.weights
-    has_extras = weights.embedding.projection or weights.factor_tables or decoder.shortlist
-    is_native = weights.layers.stack is not None and weights.embedding.table.is_contiguous()
-    return is_native and decoder.temperature == 1 and not has_extras
+    has_extras = weights.factor_tables or decoder.shortlist or decoder.temperature != 1
+    if has_extras or not weights.layers.stack:
+        return None
+    return weights.embedding.for_native(decoder.positions)
 
 
-def _transformer(decoder: FastDecoder, extent: Extent) -> native.Model:
+def _transformer(decoder: FastDecoder, embedding: native.Embedding, extent: Extent) -> native.Model:
     """Describe the decoder as it is now, since its tables move when the cache grows."""
     weights, source, screened = decoder.weights, decoder.source, decoder.screened
     output = screened.layer if screened else decoder.projection.native
@@ -78,7 +80,7 @@ def _transformer(decoder: FastDecoder, extent: Extent) -> native.Model:
     assert output
     tables = {block: table.rows for block, table in source.tables.items()}
     return native.Model(
-        table=weights.embedding.table,
+        embedding=embedding,
         layers=weights.layers.stack,
         project_out=weights.project_out.native if weights.project_out else None,
         output=output,
@@ -87,9 +89,6 @@ def _transformer(decoder: FastDecoder, extent: Extent) -> native.Model:
         if tables
         else None,
         past={block: table.rows for block, table in decoder.past.items()},
-        scale=weights.embedding.scale,
-        positions=decoder.positions,
-        embedding_norm=weights.embedding.norm,
         distance_bias=decoder.distance_bias,
         best_count=screened.best_count if screened else 0,
         pinned=screened.pinned if screened else None,

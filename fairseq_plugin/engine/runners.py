@@ -37,7 +37,7 @@ class Runner:
         self.search = search
 
     def batch_size(self, live: int) -> int:
-        """Return how many sentences a step computes, for this many live ones."""
+        """Return how many sentences a step computes for this many live ones, if it lags."""
         return live
 
     def run(self, beam: Beam, extent: Extent) -> int:
@@ -64,8 +64,6 @@ class GraphRunner(Runner):
         self.stream = stream
 
     def batch_size(self, live: int) -> int:
-        if not self.lag:
-            return live
         size = next((each for each in SMALL_BUCKETS if live <= each), bucket_size(live))
         return min(size, self.search.capacity.slots)
 

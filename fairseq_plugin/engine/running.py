@@ -92,7 +92,7 @@ class RunningBatch:
     def step(self, bell: np.ndarray | None = None) -> None:
         """Launch a step of every live sentence, or several if the runner can and no bell rings."""
         self.runner.bell = bell
-        size = self.runner.batch_size(len(self.live))
+        size = self.runner.batch_size(len(self.live)) if self.runner.lag else len(self.live)
         self._compact(size)
         self._launch(slice(0, size))
 
@@ -186,8 +186,11 @@ class RunningBatch:
         beam = self.search.beam.select(places)
         # The host may hear late that a sentence has ended, but knows that none passes its limit.
         self._steps[live] = np.minimum(steps + self.runner.run(beam, extent), limits + 1)
-        done = beam.done if beam.done.is_cuda else beam.done.clone()
-        self._polls.append(_Poll(Download([done]), slots, self._admissions[slots]))
+        if beam.done.is_cuda:
+            done = Download([beam.done])
+        else:  # A download would not copy it.
+            done = self.search.kernels.read_rows([Rows(beam.done, np.arange(len(slots)))])
+        self._polls.append(_Poll(done, slots, self._admissions[slots]))
 
     def _compact(self, size: int) -> None:
         """Move the live sentences that lie past the first `size` places to free ones among them."""

@@ -55,5 +55,16 @@ def swap_rows(tables: Sequence[Tensor], first: np.ndarray, second: np.ndarray) -
         table[targets] = table[sources]
 
 
+class _Arrived(Download):
+    def __init__(self, arrays: list[np.ndarray]):
+        self.arrays = arrays
+
+    def has_arrived(self) -> bool:
+        return True
+
+    def wait(self) -> list[np.ndarray]:
+        return self.arrays
+
+
 def read_rows(reads: Sequence[Rows]) -> Download:
-    return Download([torch.from_numpy(table.numpy().take(rows, 0)) for table, rows in reads])
+    return _Arrived([table.numpy().take(rows, 0) for table, rows in reads])

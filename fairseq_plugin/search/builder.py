@@ -40,7 +40,9 @@ def build_search(
     observers: Sequence[LogitsProcessor] = (),
 ) -> Search:
     """Assemble a search. `observers` see the scores before any processor has edited them."""
-    continues = _by_token(settings, [(t, 1) for t in settings.continuing_tokens], capacity).bool()
+    is_guided = capacity.required_width or capacity.avoided_words or settings.avoid_list
+    continuing = [(token, 1) for token in settings.continuing_tokens] if is_guided else []
+    continues = _by_token(settings, continuing, capacity).bool()
     rules = _rules(settings, capacity)
     chosen = [*observers, *_processors(settings, capacity, kernels, rules, continues)]
     selector: Selector
@@ -50,7 +52,10 @@ def build_search(
         ordered, sampled = settings.phrases_are_ordered, bool(settings.sampling)
         symbols = continues, ends, settings.unprinted_tokens
         chosen.append(phrases := RequirePhrases(capacity, *symbols, ordered, slack, sampled))
-        selector = (PhraseInsteadOfEnd if sampled else DynamicAllocation)(phrases, plain)
+        if isinstance(plain, Sampler):
+            selector = PhraseInsteadOfEnd(phrases, plain)
+        else:
+            selector = DynamicAllocation(phrases, plain)
     finalizer, factor_starts = _finalizer(settings, capacity, kernels), settings.factor_starts
     parts = scorer, chosen, selector, finalizer
     return Search(capacity, cache, kernels, rules, *parts, factor_starts)

@@ -11,6 +11,7 @@ from fairseq_plugin.kernels import Candidates
 from fairseq_plugin.search.capacity import Admission, Capacity
 from fairseq_plugin.search.processors import LogitsProcessor
 from fairseq_plugin.search.request import Phrase
+from fairseq_plugin.search.sampling import Sampler
 from fairseq_plugin.search.scores import Scores
 from fairseq_plugin.search.selectors import NO_TOKEN, TopK
 from fairseq_plugin.search.state import Beam, Extent, Inherited
@@ -159,7 +160,7 @@ class RequirePhrases(LogitsProcessor):
 class PhraseInsteadOfEnd:
     """Selects samples, but writes a missing phrase wherever one of them would have ended."""
 
-    def __init__(self, phrases: RequirePhrases, sampler: TopK):
+    def __init__(self, phrases: RequirePhrases, sampler: Sampler):
         self.phrases = phrases
         self.sampler = sampler
 
@@ -186,9 +187,6 @@ class DynamicAllocation:
     def __init__(self, phrases: RequirePhrases, plain: TopK):
         self.phrases = phrases
         self.plain = plain
-
-    def admit(self, admission: Admission) -> None:
-        pass
 
     def select(self, scores: Scores, beam: Beam) -> Candidates:
         columns = self.phrases.columns(beam)

@@ -8,7 +8,6 @@ from torch.nn import functional
 
 from fairseq_plugin.kernels import Candidates, Kernels, in_pytorch
 from fairseq_plugin.kernels.in_pytorch import best_of_rows, without_nan
-from fairseq_plugin.search.capacity import Admission
 from fairseq_plugin.search.scores import Scores
 from fairseq_plugin.search.state import Beam
 
@@ -16,7 +15,7 @@ NO_TOKEN = -1
 
 
 class Selector(Protocol):
-    def admit(self, admission: Admission) -> None: ...
+    """One that keeps something for each request has an `admit` too, as a processor has."""
 
     def select(self, scores: Scores, beam: Beam) -> Candidates: ...
 
@@ -27,9 +26,6 @@ class TopK:
     def __init__(self, count: int, kernels: Kernels = in_pytorch):
         self.count = count
         self.kernels = kernels
-
-    def admit(self, admission: Admission) -> None:
-        pass
 
     def select(self, scores: Scores, beam: Beam) -> Candidates:
         offsets = beam.scores - scores.normaliser

@@ -73,7 +73,8 @@ class Search:
         self.scorer.admit(admission)
         for processor in self.processors:
             processor.admit(admission)
-        self.selector.admit(admission)
+        if hasattr(self.selector, "admit"):
+            self.selector.admit(admission)
         self.kernels.write_rows(admission.writes)
 
     def step(self, beam: Beam, extent: Extent) -> None:

@@ -114,10 +114,14 @@ def test_an_index_out_of_range_is_an_exception(zoo, monkeypatch):
                 with pytest.raises(IndexError):
                     search(model, beam, rules, bans, endings, *rest)
             refused.append(table.copy_(kept))
-        for name in ("table", "logits", "positions", "pinned"):
+        for name in ("logits", "pinned"):
             short = model._replace(**{name: getattr(model, name)[:1]})
             with pytest.raises((ValueError, IndexError)):
                 search(short, beam, rules, bans, endings, *rest)
+        for name in ("table", "positions"):
+            short = model.embedding._replace(**{name: getattr(model.embedding, name)[:1]})
+            with pytest.raises((ValueError, IndexError)):
+                search(model._replace(embedding=short), beam, rules, bans, endings, *rest)
         return search(model, beam, rules, bans, endings, *rest)
 
     monkeypatch.setattr(native, "search", spoil_each_table)

@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch.nn import functional
@@ -376,6 +377,17 @@ def test_a_hypothesis_does_not_depend_on_the_batch_or_the_beam(route):
         assert torch.equal(found, together[14:][:beam])
 
 
+def test_a_sources_keys_and_values_go_to_their_rows():
+    key_value, square = Linear(torch.randn(16, 5), None), Linear(torch.eye(8), None)
+    stack = native.Stack([(SourceAttention(square, key_value, square), None)], None, False, 2)
+    states, places, table = torch.randn(800, 5), torch.randperm(900)[:800], torch.zeros(900, 16)
+    expected = table.index_put([places], key_value(states))
+    stack.write_source(states, places.numpy(), {0: table})
+    assert torch.equal(table, expected)
+    with pytest.raises(IndexError):
+        stack.write_source(states, places.numpy() + 900, {0: table})
+
+
 def test_nan_stays_in_its_hypothesis():
     model = Model(20, 4, False, True)
     step = model.step()
@@ -446,6 +458,9 @@ def test_other_mistakes_are_exceptions():
         (product, rows, rows),
         (product, rows, torch.ones(3, 20)),
         *((encoder.encode, rows, torch.tensor(ends)) for ends in ([], [0, 5], [1, 4], [0, 5, 4])),
+        (encoder.encode_tokens, native.Embedding(rows), np.array([4]), np.array([1])),
+        (encoder.encode_tokens, native.Embedding(rows), np.array([0]), np.array([2])),
+        (encoder.encode_tokens, native.Embedding(rows, 1, rows), np.zeros(5), np.array([5])),
         (native.normalise_and_maxima, torch.ones(2, 130)),
         (native.top_k, logits, torch.ones(1, 1), 0),
         (native.top_k, logits, torch.ones(1, 2), 1),

@@ -20,6 +20,9 @@ class FastEncoder:
         self.embedding = Embedding(encoder, backend)
         self.layers = Layers(encoder, backend, release)
         self.pad: int = encoder.padding_idx
+        self.native_embedding = None
+        if self.layers.stack:
+            self.native_embedding = self.embedding.for_native(self.embedding.positions(0))
 
     def __call__(self, tokens: np.ndarray, embeddings: Tensor | None = None) -> list[Source]:
         """Encode `[B, S]` tokens. They are on the host, so that nothing waits for a GPU."""
@@ -28,7 +31,15 @@ class FastEncoder:
 
     def _encode(self, tokens: np.ndarray, embeddings: Tensor | None) -> list[Source]:
         table, is_real = self.embedding.table, tokens != self.pad
-        packing = Packing(is_real.sum(1), table.device)
+        lengths, embedding = is_real.sum(1), self.native_embedding
+        if self.layers.stack and embedding and embeddings is None:
+            if embedding.positions is None or len(embedding.positions) < tokens.shape[1]:
+                positions = self.embedding.positions(2 * tokens.shape[1])
+                self.native_embedding = embedding = embedding._replace(positions=positions)
+            states = self.layers.stack.encode_tokens(embedding, tokens[is_real], lengths)
+            return split_sources(states, is_real)
+
+        packing = Packing(lengths, table.device)
         if embeddings is None:
             embedded = table.index_select(0, upload(tokens[is_real], table.device))
         else:

@@ -59,6 +59,7 @@ class SourceMemory:
         wants_attention: bool,
     ):
         self.member = member
+        self.stack = weights.layers.stack
         self.projections = source_projections(weights)
         self.tables = {i: pool.table(weights.dtype, 2 * weights.width) for i in self.projections}
         self.lengths = torch.zeros(capacity.slots, dtype=torch.long, device=capacity.device)
@@ -83,6 +84,9 @@ class SourceMemory:
             columns[is_real] = np.concatenate([source.columns for source in sources])
             admission.put(self.columns, columns)
         states = torch.cat([source.states for source in sources])
+        if self.stack:
+            self.stack.write_source(states, used, {i: each.rows for i, each in self.tables.items()})
+            return
         places = upload(used, states.device)
         for index, projection in self.projections.items():
             self.tables[index].rows.index_copy_(0, places, projection(states))

@@ -90,6 +90,12 @@ class Embedding:
         places, size = torch.arange(count, device=self.table.device), len(self.learned_positions)
         return self.learned_positions[places % size if self.wraps else places.clamp(max=size - 1)]
 
+    def for_native(self, positions: Tensor) -> native.Embedding | None:
+        """Describe it to the native kernels, if they can compute it."""
+        if self.projection or not self.table.is_contiguous():
+            return None
+        return native.Embedding(self.table, self.scale, positions, self.norm)
+
     def positions_at(self, positions: Tensor, count: int) -> Tensor:
         """Return the `[N, D]` embeddings of some of the first `count` positions."""
         table = self._position_tables[-1]

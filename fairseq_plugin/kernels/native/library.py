@@ -22,6 +22,8 @@ SIGNATURES = {
     "pack_matrix": "ppipi",
     "product": "pppii",
     "decode": "pppi",
+    "embed": "ppppii",
+    "write_source": "ppppiii",
     "encode": "ppppiii",
     "prefill": "ppppi",
     "normalise": "pppiii",

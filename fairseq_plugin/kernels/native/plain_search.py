@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fairseq_plugin.kernels import BLOCK, BeamState, Candidates, Endings, Norm, Rules
+from fairseq_plugin.kernels import BLOCK, BeamState, Candidates, Endings, Rules
 from fairseq_plugin.kernels.native.library import (
     Index,
     Layout,
@@ -20,7 +20,7 @@ from fairseq_plugin.kernels.native.library import (
 )
 from fairseq_plugin.kernels.native.lstm import Lstm
 from fairseq_plugin.kernels.native.matrix import Matrix
-from fairseq_plugin.kernels.native.stack import MemoriesLayout, NormLayout, Stack
+from fairseq_plugin.kernels.native.stack import Embedding, EmbeddingLayout, MemoriesLayout, Stack
 from fairseq_plugin.kernels.native.threads import thread_count
 from fairseq_plugin.kernels.native.vocabulary import RescoringLayout, ScreenedLayer
 
@@ -69,10 +69,7 @@ class TrellisLayout(Layout):
 
 class ModelLayout(Layout):
     _fields_ = (
-        *fields(Index, "words embedding_width"),
-        *fields(Pointer, "table positions"),
-        ("scale", ctypes.c_float),
-        ("embedding_norm", NormLayout),
+        ("embedding", EmbeddingLayout),
         *fields(Pointer, "stack lstm source_rows source_lengths source_columns"),
         *fields(Pointer, "project_out output"),
         ("rescoring", ctypes.POINTER(RescoringLayout)),
@@ -102,7 +99,7 @@ class Source(NamedTuple):
 class Model(NamedTuple):
     """A decoder, from its embedding to its output layer, with what it keeps between steps."""
 
-    table: Tensor  # [V, E]
+    embedding: Embedding
     layers: Stack | Lstm
     project_out: Matrix | None
     output: Matrix | ScreenedLayer  # with outputs in whole blocks
@@ -110,9 +107,6 @@ class Model(NamedTuple):
     source: Source | None
     # Only a transformer has the rest.
     past: Mapping[int, Tensor] | None = None  # by block, [cache slots, 2D] keys and values
-    scale: float = 1
-    positions: Tensor | None = None  # [T, E]
-    embedding_norm: Norm | None = None
     distance_bias: Tensor | None = None  # [T, H]
     # A screened layer computes this many of a row's best logits again, and the pinned tokens'.
     best_count: int = 0
@@ -143,7 +137,8 @@ def search(
     """
     slots, prefix_width = rules.prefixes.shape
     cache_slots, (_, size, positions) = len(trellis.tokens), beam.indirection.shape
-    if not all(0 <= token < len(model.table) for token in (rules.pad, rules.unk, rules.eos)):
+    embedding = model.embedding.layout(model.layers.embedding_width, positions)
+    if not all(0 <= token < embedding.words for token in (rules.pad, rules.unk, rules.eos)):
         raise IndexError("a special token is outside the dictionary")
     if not prefix_width or most_steps < 1 or bans.no_repeat_ngram_size < 0:
         raise ValueError("expected a column of prefixes, a step to take and a size of n-grams")
@@ -173,7 +168,7 @@ def search(
         job.trellis.attention_width = attention.size(-1)
         job.trellis.attention = address(attention, cache_slots, attention.size(-1))
         job.model.source_columns = indices(model.source.columns, slots, job.memories.source_width)
-    _enter_embedding(model, job)
+    job.model.embedding = embedding
     _enter_output(model, job)
     steps, rung = Index(most_steps), None if bell is None else bell.ctypes.data
     call("search", ctypes.byref(job), ctypes.byref(steps), rung, thread_count())
@@ -197,19 +192,11 @@ def _enter_layers(model: Model, job: SearchLayout) -> None:
         job.model.lstm = ctypes.addressof(layers.layout)
 
 
-def _enter_embedding(model: Model, job: SearchLayout) -> None:
-    layout, words, width = job.model, len(model.table), model.layers.embedding_width
-    layout.words, layout.embedding_width, layout.scale = words, width, model.scale
-    layout.table = address(model.table, words, width)
-    layout.embedding_norm = NormLayout.of(model.embedding_norm, width)
-    if model.positions is not None:
-        layout.positions = address(model.positions, job.memories.positions, width)
-
-
 def _enter_output(model: Model, job: SearchLayout) -> None:
     layout, output, width = job.model, model.output, model.layers.width
+    words = layout.embedding.words
     if isinstance(output, ScreenedLayer):
-        if model.pinned is None or len(output.weight) != layout.words:
+        if model.pinned is None or len(output.weight) != words:
             raise ValueError("a screened layer needs pinned tokens, and the embedding's words")
         count = model.pinned.size(-1)
         layout.pinned = indices(model.pinned, job.slots, job.rules.prefix_width, count)
@@ -219,8 +206,8 @@ def _enter_output(model: Model, job: SearchLayout) -> None:
         if matrix.inputs != width:
             raise ValueError(f"expected a matrix of {width} inputs, not {matrix.inputs}")
         width = matrix.outputs
-    if width % BLOCK or not 0 <= width - layout.words < BLOCK:
-        raise ValueError(f"expected {layout.words} outputs in whole blocks, not {width}")
+    if width % BLOCK or not 0 <= width - words < BLOCK:
+        raise ValueError(f"expected {words} outputs in whole blocks, not {width}")
     layout.project_out = model.project_out and model.project_out.pointer
     layout.output = output.pointer
     rows = max(len(model.logits), job.beam.sentences * job.beam.size)

@@ -36,10 +36,7 @@ struct Trellis {
 
 // A decoder, from its embedding to its output layer.
 struct Model {
-  Index words, embedding_width;
-  const float *table, *positions;  // the positions may be null
-  float scale;
-  Norm embedding_norm;
+  Embedding embedding;
   const Stack* stack;  // one of these two is null
   const Lstm* lstm;
   const Index *source_rows, *source_lengths;  // by slot, or null
@@ -106,8 +103,9 @@ struct Stepper : Search {
       if (!is_below(own.slot, slots) || !is_below(own.step, memories.positions - 1) ||
           !is_below(next_page(place), memories.past_size / beam.size) ||
           !is_below(endings.counts[own.slot], beam.size) ||
-          !is_below(rules.prefixes[prefix_column(own)], model.words) ||
-          (model.rescoring && !are_below(pinned(own), model.rescoring->pinned_count, model.words)))
+          !is_below(rules.prefixes[prefix_column(own)], model.embedding.words) ||
+          (model.rescoring &&
+           !are_below(pinned(own), model.rescoring->pinned_count, model.embedding.words)))
         return false;
       if (model.source_rows) {
         own.source_length = model.source_lengths[own.slot];
@@ -117,23 +115,14 @@ struct Stepper : Search {
           !are_below(columns(own), memories.source_width, trellis.attention_width))
         return false;
       for (Index i = place * beam.size; own.rows < beam.size && beam.scores[i] > -INFINITY; ++i) {
-        if (!is_below(beam.tokens[i], model.words) || !is_below(beam.parents[i], beam.size))
+        if (!is_below(beam.tokens[i], model.embedding.words) ||
+            !is_below(beam.parents[i], beam.size))
           return false;
         batch.hypotheses.push_back({place, beam.tokens[i], beam.parents[i], beam.cache_slots[i],
                                     ancestors(place, own.rows++)});
       }
     }
     return memories.cover_sources(batch) && memories.cover_past(batch);
-  }
-
-  void embed(Index row, float* hidden) const {
-    Index width = model.embedding_width, position = batch.sentence_of(row).step * width;
-    const float* word = model.table + batch.hypotheses[row].token * width;
-    in_steps<8>(width, [&](Index i, Index left) {
-      Floats x = load(word + i, left) * model.scale;
-      store(hidden + i, model.positions ? x + load(model.positions + position + i, left) : x, left);
-    });
-    if (model.embedding_norm.weight) layer_norm(model.embedding_norm, hidden, hidden, width);
   }
 
   // Keeps the mean of the heads' attention.
@@ -176,7 +165,8 @@ struct Stepper : Search {
     auto is_same = [&](Index a, Index b) { return trellis.tokens[a] == trellis.tokens[b]; };
     for (Index first = 0, last = batch.sentence_of(row).step - context; first < last; ++first)
       if (std::equal(output + first, output + first + context, output + last, is_same))
-        if (Index token = trellis.tokens[output[first + context]]; is_below(token, model.words))
+        if (Index token = trellis.tokens[output[first + context]];
+            is_below(token, model.embedding.words))
           logits.at(row, token) = -INFINITY;
   }
 
@@ -255,7 +245,9 @@ struct Stepper : Search {
                      team.take(rows * blocks)};
     Rows report = trellis.attention ? team.take(report_rows(rows), memories.source_width) : Rows{};
 
-    team.for_rows(rows, model.embedding_width, [&](Index row) { embed(row, hidden[row]); });
+    team.for_rows(rows, model.embedding.width, [&](Index row) {
+      model.embedding.apply(batch.hypotheses[row].token, batch.sentence_of(row).step, hidden[row]);
+    });
     if (model.stack) decode_step(team, *model.stack, memories, batch, hidden, report);
     if (model.lstm) model.lstm->step(team, memories, batch, hidden, report);
     // A product packs all of a row's inputs before it writes any output.

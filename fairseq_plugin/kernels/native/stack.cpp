@@ -6,6 +6,7 @@ constexpr Index ENCODED_ROWS = 768;
 
 EXPORT_SIZE(Norm);
 EXPORT_SIZE(Block);
+EXPORT_SIZE(Embedding);
 EXPORT_SIZE(Stack);
 EXPORT_SIZE(Memories);
 
@@ -157,6 +158,18 @@ static void attend_by_span(const Team& team, Heads heads, Rows queries, Spans as
   });
 }
 
+EXPORT Status embed(const Embedding* embedding, const Index* offsets, const Index* tokens,
+                    float* hidden, Index sentences, Index rows) {
+  Spans all = {sentences, offsets};
+  if (!all.cover(rows) || all.longest() > embedding->position_count ||
+      !are_below(tokens, rows, embedding->words))
+    return BAD_INDEX;
+  for (Index i = 0; i < sentences; ++i)
+    for (Index row = offsets[i]; row < offsets[i + 1]; ++row)
+      embedding->apply(tokens[row], row - offsets[i], hidden + row * embedding->width);
+  return DONE;
+}
+
 EXPORT Status encode(const Stack* stack, const Index* offsets, float* inputs, float* outputs,
                      Index sentences, Index rows, Index threads) {
   Spans all = {sentences, offsets};
@@ -175,6 +188,24 @@ EXPORT Status encode(const Stack* stack, const Index* offsets, float* inputs, fl
       };
       stack->apply(team, {inputs + start * width, width}, {outputs + start * width, width},
                    some.rows(), attend);
+    }
+  });
+}
+
+// Writes the keys and values of an encoder's states to the rows `places` of a memory.
+EXPORT Status write_source(const Matrix* matrix, float* states, const Index* places, float* memory,
+                           Index rows, Index memory_size, Index threads) {
+  if (!are_below(places, rows, memory_size)) return BAD_INDEX;
+  Index most = std::min(rows, ENCODED_ROWS), width = matrix->outputs;
+  Index bytes = floats_bytes(most * stride(width)) + tiles_bytes(*matrix, most);
+  return run({threads, product_work(*matrix, most), 0, bytes}, [&](Team team) {
+    Rows inputs = {states, matrix->inputs}, projected = team.take(most, width);
+    for (Index first = 0; first < rows; first += most) {
+      Index count = std::min(most, rows - first);
+      multiply(team, *matrix, inputs.from(first), {projected}, count, team.shared);
+      team.for_rows(count, width, [&](Index row) {
+        std::copy_n(projected[row], width, memory + places[first + row] * width);
+      });
     }
   });
 }

@@ -41,6 +41,21 @@ struct Block {
   });
 }
 
+struct Embedding {
+  Index words, width, position_count;
+  const float *table, *positions;  // the positions may be null
+  float scale;
+  Norm norm;
+
+  void apply(Index token, Index position, float* hidden) const {
+    in_steps<8>(width, [&](Index i, Index left) {
+      Floats x = load(table + token * width + i, left) * scale;
+      store(hidden + i, positions ? x + load(positions + position * width + i, left) : x, left);
+    });
+    if (norm.weight) layer_norm(norm, hidden, hidden, width);
+  }
+};
+
 struct Stack {
   const Block* blocks;
   Index block_count, is_pre_norm;

@@ -2,8 +2,9 @@
 
 import ctypes
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -33,6 +34,15 @@ class NormLayout(Layout):
         if norm is None:
             return cls()
         return cls(address(norm.weight, width), address(norm.bias, width), norm.epsilon)
+
+
+class EmbeddingLayout(Layout):
+    _fields_ = (
+        *fields(Index, "words width position_count"),
+        *fields(Pointer, "table positions"),
+        ("scale", ctypes.c_float),
+        ("norm", NormLayout),
+    )
 
 
 class BlockLayout(Layout):
@@ -80,6 +90,25 @@ class PrefillLayout(Layout):
     )
 
 
+class Embedding(NamedTuple):
+    """`norm(table[token] * scale + positions[position])`"""
+
+    table: Tensor  # [V, E]
+    scale: float = 1
+    positions: Tensor | None = None  # [T, E]
+    norm: Norm | None = None
+
+    def layout(self, width: int, position_count: int) -> EmbeddingLayout:
+        words, positions = len(self.table), self.positions
+        return EmbeddingLayout(
+            *(words, width, position_count, address(self.table, words, width)),
+            None
+            if positions is None
+            else address(positions[:position_count], position_count, width),
+            *(self.scale, NormLayout.of(self.norm, width)),
+        )
+
+
 class Stack:
     def __init__(self, blocks: Blocks, first_norm: Norm | None, is_pre_norm: bool, heads: int):
         if not self.can_serve(blocks, heads):
@@ -88,6 +117,11 @@ class Stack:
         self.width: int = blocks[0][0].input.native.inputs
         self.kinds = [_kind(block, self.width) for block, _ in blocks]
         self.embedding_width, self.has_source = self.width, SOURCE_ATTENTION in self.kinds
+        self.source_matrices = {
+            index: block.key_value.native
+            for index, (block, _) in enumerate(blocks)
+            if getattr(block, "key_value", None)
+        }
         self.kept: list[object] = []  # what the layouts point to
         layouts = (BlockLayout * len(blocks))()
         for index, (block, norm) in enumerate(blocks):
@@ -107,6 +141,30 @@ class Stack:
         width = products[0].native.inputs
         has_heads = heads > 0 and width % heads == 0
         return has_heads and all(_kind(block, width) is not None for block, _ in blocks)
+
+    def encode_tokens(
+        self, embedding: Embedding, tokens: np.ndarray, lengths: np.ndarray
+    ) -> Tensor:
+        """Encode `[N]` tokens, which are sentences of these lengths, end to end."""
+        offsets = torch.from_numpy(np.concatenate([[0], lengths.cumsum()]))
+        words, rows = torch.from_numpy(np.ascontiguousarray(tokens, np.int64)), len(tokens)
+        layout, hidden = embedding.layout(self.width, lengths.max()), floats(rows, self.width)
+        arguments = indices(offsets, len(lengths) + 1), indices(words, rows), hidden.data_ptr()
+        call("embed", ctypes.byref(layout), *arguments, len(lengths), rows)
+        return self.encode(hidden, offsets)
+
+    def write_source(
+        self, states: Tensor, places: np.ndarray, tables: Mapping[int, Tensor]
+    ) -> None:
+        """Write each block's keys and values of `[N, E]` states to `[N]` rows of its table."""
+        rows, targets = len(places), torch.from_numpy(places)
+        for block, matrix in self.source_matrices.items():
+            size = len(tables[block])
+            call(
+                "write_source",
+                *(matrix.pointer, address(states, rows, matrix.inputs), indices(targets, rows)),
+                *(address(tables[block], size, matrix.outputs), rows, size, thread_count()),
+            )
 
     def encode(self, hidden: Tensor, offsets: Tensor) -> Tensor:
         """Encode `[N, D]` rows with no padding. Sentences lie between the `[B + 1]` offsets."""
