@@ -87,7 +87,7 @@ class Futures:
 
     def start(self, orders: list[_Order]) -> None:
         """Submit the items that have arrived together."""
-        source, ready, groups = self.source, {}, []
+        source, ready, groups = self.source, dict[Item, _Order](), []
         for order in orders:
             try:
                 if not order.future.cancelled():

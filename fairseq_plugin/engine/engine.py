@@ -103,7 +103,8 @@ class Loop:
                 self.schedulers.remove(pair)
             backend = SearchBackend(*plan[:2], plan.device, plan.observers, plan.can_refill)
             # A cycle would keep the buffers after the thread has ended.
-            free_memory = functools.partial(Loop.free_idle, weakref.proxy(self))
+            loop: Any = weakref.proxy(self)
+            free_memory = functools.partial(Loop.free_idle, loop)
             found = plan, Scheduler(backend, plan.limits, free_memory)
         else:
             self.schedulers.remove(found)

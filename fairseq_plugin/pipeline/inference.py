@@ -65,7 +65,7 @@ class Inference:
         self._build = functools.partial(
             tasks.build_generator, models=loaded.models, args=generation, **for_the_task
         )
-        self.generator = generator = self._build(loaded.task, context=context)
+        self.generator = generator = self._build(task=loaded.task, context=context)
         self.is_direct = is_known and isinstance(generator, Generator)
         self.is_asynchronous = self.is_direct and generator.is_asynchronous
         self.takes_tokens = self.is_direct and generator.takes_tokens
@@ -81,7 +81,7 @@ class Inference:
         other.loaded.task = task
         if has_own_generator:
             context = dataclasses.replace(self._context, subwords=subwords)
-            other.generator = self._build(task, context=context)
+            other.generator = self._build(task=task, context=context)
         return other
 
     def submit(self, submission: Submission[Request]) -> None:
