@@ -10,6 +10,7 @@ from fairseq import tokenizer
 from fairseq.data import Dictionary, data_utils
 
 from fairseq_plugin.errors import UsageError
+from fairseq_plugin.formats.accents import composed
 from fairseq_plugin.formats.lines import numbered_lines
 from fairseq_plugin.pipeline.inference import Inference
 from fairseq_plugin.pipeline.items import Item
@@ -115,7 +116,7 @@ class Answer:
         if replacements is not None and known.unk() in tokens:
             for position, word in self._aligned_words(hypothesis):
                 if tokens[position] == known.unk():
-                    pieces[position] = replacements.get(word, word)
+                    pieces[position] = replacements.get(composed(word), word)
         for position in find_prefix(tokens, list(self.item.hidden_prefix)):
             pieces[position] = ""
         return pieces
@@ -165,5 +166,5 @@ def _read_replacements(path: str | None) -> dict[str, str] | None:
         if len(columns) == 1:
             raise UsageError(f"{path}, line {number}: expected a word and its replacement")
         if columns:
-            replacements[columns[0]] = columns[1]
+            replacements[composed(columns[0])] = composed(columns[1])
     return replacements

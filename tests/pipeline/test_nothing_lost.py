@@ -127,3 +127,15 @@ def test_an_endless_word_never_reaches_a_tokenizer(generate, monkeypatch, key):
     monkeypatch.setattr(Subwords, "encode_target", encode)
     with pytest.raises(UsageError, match="line 1: a word is longer than 5,000 characters"):
         generate([{"text": "w1", key: "abcdefghij" * 10**5}], "--tokenizer", "space")
+
+
+def test_json_lines_under_another_name_are_not_translated_as_text(jobs):
+    with pytest.raises(UsageError, match="looks like JSON Lines"):
+        jobs.translate(['{"text": "w1"}'], output_file="out")
+    assert [path.name for path in jobs.folder.iterdir()] == ["in.txt"]
+    assert len(jobs.translate(['{"text": "w1"}'], input_format="text")) == 1
+
+
+def test_replacements_in_nfd_apply(jobs):
+    words = jobs.file("words", ["Ko\u0308ln Colo\u0301n"])
+    assert jobs.translate(["K\xf6ln"], unkpen=-20, max_len_b=1, replace_unk=words) == ["Col\xf3n"]

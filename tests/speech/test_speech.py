@@ -245,6 +245,11 @@ def test_speech_to_text_keeps_its_own_data(speech, run, tmp_path):
     flags = ("--generator", "logprobs", "--wspecifier", f"ark:{tmp_path}/a", "--raw-scores")
     run("generate", tmp_path, "--task", "speech_to_text", "--path", speech.path("s2t"), *flags)
     assert_scores(read_archive(tmp_path / "a"), lambda key: speech.logits("s2t", key))
+    (tmp_path / "own").mkdir()
+    own = (tmp_path / "config.yaml").rename(tmp_path / "own/data.yml")
+    flags += ("--path", speech.path("s2t"), "--config-yaml", "own/data.yml", "--report-file", own)
+    with pytest.raises(ValueError, match=r"would overwrite .*data\.yml"):
+        run("generate", tmp_path, "--task", "speech_to_text", *flags)
 
 
 @pytest.mark.parametrize(

@@ -93,8 +93,9 @@ class TextFile(TextSource):
     def _lines(self) -> Iterator[tuple[int, str]]:
         number, assumes_text = 0, self.options.input_format == "auto" and not self.reads_json
         for number, line in numbered_lines(self.path, self.keeps_going):
-            if number == 1 and assumes_text and line.startswith('{"'):
-                warn(f"{self.name} is read as text: for JSON Lines, pass --input-format jsonl")
+            if number == 1 and assumes_text and line.startswith('{"') and '"text"' in line:
+                advice = "pass --input-format jsonl, or text to translate it as it is"
+                raise UsageError(f"{self.name} looks like JSON Lines: {advice}")
             if "\r" in line:
                 warn(f"{self.name} has a CR inside a line, which does not end it: only LF does")
             yield number, line
