@@ -37,14 +37,14 @@ class NativeRunner(Runner):
         )
         slot_bytes = sum(table.rows[0].nbytes for table, _ in search.cache.target.tables)
         affordable = MOST_BYTES_AHEAD // (slot_bytes * search.capacity.rows)
-        self.steps_at_once = self.pages_ahead = min(max(affordable, 1), PAGES_AHEAD)
+        self.pages_ahead = min(max(affordable, 1), PAGES_AHEAD)
 
     def run(self, beam: Beam, extent: Extent) -> int:
         model, trellis, attention = self.model(extent), self.search.trellis, None
         if model.source and model.source.columns is not None:
             attention = trellis.attention_table(model.source.columns.size(1)).rows
         state = beam, self.search.rules, self.bans, self.endings, trellis.links, attention
-        return native.search(model, *state, self.steps_at_once, self.bell)
+        return native.search(model, *state, self.paged_steps, self.bell)
 
 
 def eager_runner(search: Search) -> Runner:

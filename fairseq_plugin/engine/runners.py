@@ -28,8 +28,8 @@ class Runner:
     """The eager runner. It steps exactly the live sentences, and sees at once which have ended."""
 
     lag = 0  # by how many steps the host may learn late that a sentence has ended
-    steps_at_once = 1  # the most that one call of `run` takes
-    pages_ahead = 1  # how many a sentence is given at a time: from `steps_at_once` to PAGES_AHEAD
+    pages_ahead = 1  # how many a sentence is given at a time, up to PAGES_AHEAD
+    paged_steps = 1  # how many steps have their pages, and so the most that `run` may take
     skips_empty_rows = False  # whether a sentence at step 0 costs one row, even beside others
     bell: np.ndarray | None = None  # once its one int32 is set, `run` starts no further step
 

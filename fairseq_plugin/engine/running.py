@@ -143,14 +143,11 @@ class RunningBatch:
         table = self._pages[slots, : counts.max()]
         return table[np.arange(table.shape[1]) < counts[:, None]]
 
-    def _pages_needed(self, slots: np.ndarray, steps: int) -> np.ndarray:
-        """Return how many pages the sentences must have, to take this many more steps."""
-        return np.minimum(self._steps[slots] + steps, self._limits[slots] + 1) + 1
-
     def _give_pages(self, places: np.ndarray) -> tuple[Rows, np.ndarray]:
         """Give the sentences at these places pages for some steps. Return the write to be made."""
         slots = self._order[places]
-        held, wanted = self._page_counts[slots], self._pages_needed(slots, self.runner.pages_ahead)
+        last = np.minimum(self._steps[slots] + self.runner.pages_ahead, self._limits[slots] + 1)
+        held, wanted = self._page_counts[slots], last + 1
         owners, offsets = (np.arange((wanted - held).max()) < (wanted - held)[:, None]).nonzero()
         pages = self.search.cache.target.take(len(owners))
         self._pages[slots[owners], held[owners] + offsets] = pages
@@ -180,7 +177,11 @@ class RunningBatch:
             steps_left=int((limits - steps).min()),
             in_prefix=bool((steps < self._prefix_lengths[live]).any()),
         )
-        if (self._page_counts[live] < self._pages_needed(live, self.runner.steps_at_once)).any():
+        held, most = self._page_counts[live], self.runner.pages_ahead
+        # A sentence that has pages up to its limit will need no more.
+        paged_steps = int((held - steps - 1).min(initial=most, where=held < limits + 2))
+        self.runner.paged_steps = paged_steps if paged_steps > 0 else most
+        if paged_steps < 1:
             write = self._give_pages(places.start + np.flatnonzero(is_live))
             self.search.kernels.write_rows([write])
         beam = self.search.beam.select(places)

@@ -28,7 +28,7 @@ def check_language(code: object, known: Collection[str]) -> None:
 def language_of(code: str | None) -> str | None:
     """Return the shortest ISO code of the language, or None for a name such as `source`."""
     parsed = _parse(code)
-    return parsed and parsed.prefer_macrolanguage().language
+    return parsed.prefer_macrolanguage().language if parsed else None
 
 
 @functools.lru_cache(1024)
