@@ -48,18 +48,19 @@ class LstmDecoder:
         decoder, capacity, width = self.decoder, scorer.capacity, self.decoder.hidden_size
         shape = capacity.slots, capacity.beam_size, 2 * len(decoder.layers) + 1, width
         self.states = torch.empty(shape, dtype=torch.float32)
-        cells = [
-            (packed(cell.weight_ih, cell.bias_ih), packed(cell.weight_hh, cell.bias_hh))
-            for cell in decoder.layers
-        ]
+        table, cells = decoder.embed_tokens.weight.contiguous(), []
+        for index, cell in enumerate(decoder.layers):
+            # The first layer's input ends with the last output, which is a part of the state.
+            inputs = width if index else table.size(1)
+            own, fed = cell.weight_ih[:, :inputs], cell.weight_ih[:, inputs:]
+            recurrent = packed(torch.cat([fed, cell.weight_hh], 1), cell.bias_hh, cell.weight_hh)
+            cells.append((packed(own, cell.bias_ih, cell.weight_ih), recurrent))
         attention = None
         if decoder.attention is not None:
             weight = decoder.attention.output_proj.weight
             attention = packed(weight[:, -width:], None, weight)
-        feeds_output = bool(decoder.encoder_output_units)
-        layers = native.Lstm(cells, attention, feeds_output, decoder.residuals, self.states)
+        layers = native.Lstm(cells, attention, decoder.residuals, self.states)
 
-        table = decoder.embed_tokens.weight.contiguous()
         weight, bias = table, table.new_zeros(len(table))
         if not decoder.share_input_output_embed:
             weight, bias = decoder.fc_out.weight, decoder.fc_out.bias
@@ -88,7 +89,7 @@ class LstmDecoder:
         hiddens, cells = hiddens[:count], cells[:count]
         if decoder.encoder_hidden_proj is not None:
             hiddens, cells = decoder.encoder_hidden_proj(hiddens), decoder.encoder_cell_proj(cells)
-        self.states[:, 0, :-1] = torch.stack([hiddens, cells], 1).flatten(0, 1).transpose(0, 1)
+        self.states[:, 0, 1:] = torch.stack([hiddens, cells], 1).flatten(0, 1).transpose(0, 1)
         if decoder.attention is not None:
             self.model = self.model._replace(source=self._source(outputs, is_padding.T))
 

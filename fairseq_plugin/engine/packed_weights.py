@@ -37,7 +37,11 @@ def packed(weight: Tensor, bias: Tensor | None, parameter: Tensor | None = None)
     digest = weight @ torch.arange(weight.size(1)).cos()
     digest = digest if bias is None else torch.cat([digest, bias.detach()])
     kept = _kept.get(key)
-    if kept is None or not torch.equal(kept.digest, digest):
+    if (
+        kept is None
+        or kept.product.inputs != weight.size(1)
+        or not torch.equal(kept.digest, digest)
+    ):
         kept = _kept[key] = _Packed(native.Matrix(weight, bias), digest)
     return kept.product
 

@@ -44,19 +44,19 @@ void decode_step(const Team&, const Stack&, const Memories&, const Batch&, Rows 
 
 // fairseq's LSTM decoder, as `engine.lstm` arranges it.
 struct Lstm {
+  // The first layer's recurrent matrix reads the last output too, if that is fed back.
   struct Cell {
-    const Matrix *input, *hidden;
+    const Matrix *input, *recurrent;
   };
   const Cell* cells;
-  Index layers, width, feeds_output, has_residuals;
+  Index layers, width, has_residuals;
   const Matrix* attention;  // the part of its output layer that reads the last cell, or null
   float* states;            // [slots, beam_size, state_size()]
   Index beam_size;
 
-  // Each layer's hidden state and cell, and then the last output.
+  // The last output, and then each layer's hidden state and cell.
   Index state_size() const { return (2 * layers + 1) * width; }
-  Index input_width() const { return cells[0].input->inputs; }
   Needs needs(Index rows, Index threads, Index attention_bytes) const;
-  // Turns each row's embedding into its output, in place. The rows have room for `input_width`.
+  // Turns each row's embedding into its output, in place.
   void step(Team, const Memories&, const Batch&, Rows hidden, Rows report) const;
 };

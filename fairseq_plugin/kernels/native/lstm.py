@@ -13,7 +13,7 @@ from fairseq_plugin.kernels.native.stack import MemoriesLayout
 class LstmLayout(Layout):
     _fields_ = (
         ("cells", ctypes.POINTER(Pointer)),
-        *fields(Index, "layers width feeds_output has_residuals"),
+        *fields(Index, "layers width has_residuals"),
         *fields(Pointer, "attention states"),
         ("beam_size", Index),
     )
@@ -24,25 +24,24 @@ class Lstm:
 
     def __init__(
         self,
-        cells: Sequence[tuple[Matrix, Matrix]],  # from the input, and from the hidden state
+        cells: Sequence[tuple[Matrix, Matrix]],  # from the input, and from the state before
         attention: Matrix | None,
-        feeds_output: bool,
         has_residuals: bool,
-        states: Tensor,  # [slots, K, 2L + 1, H] each layer's hidden state and cell, then the output
+        states: Tensor,  # [slots, K, 2L + 1, H] the output, then each layer's hidden state and cell
     ):
-        self.matrices = first, *others = [matrix for cell in cells for matrix in cell]
+        self.matrices = first, recurrent, *others = [matrix for cell in cells for matrix in cell]
         self.attention, self.states, self.has_source = attention, states, attention is not None
-        self.width = width = others[0].inputs
-        self.embedding_width = first.inputs - width * feeds_output
+        self.width = width = states.size(-1)
+        self.embedding_width = first.inputs
         if (
-            self.embedding_width < 1
+            recurrent.inputs not in (width, 2 * width)  # The second reads the last output too.
             or any(each.outputs != 4 * width for each in self.matrices)
             or any(each.inputs != width for each in others)
             or (attention and (attention.inputs, attention.outputs) != (width, width))
         ):
             raise ValueError(f"the matrices are not those of an LSTM of width {width}")
         self.cells = (Pointer * len(self.matrices))(*(each.pointer for each in self.matrices))
-        self.layout = LstmLayout(self.cells, len(cells), width, feeds_output, has_residuals)
+        self.layout = LstmLayout(self.cells, len(cells), width, has_residuals)
         self.layout.attention = attention and attention.pointer
 
     def enter(

@@ -47,10 +47,7 @@ struct Model {
   float* logits;
 
   Heads heads() const { return stack ? stack->heads : Heads{1, lstm->width}; }
-  Index widest() const {
-    Index most = std::max(heads().units(), output->inputs);
-    return lstm ? std::max(most, lstm->input_width()) : most;
-  }
+  Index widest() const { return std::max({embedding.width, heads().units(), output->inputs}); }
 };
 
 struct Search {

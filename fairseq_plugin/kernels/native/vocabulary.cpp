@@ -12,15 +12,10 @@ static float block_maximum(const float* block) {
   return largest_of(larger(larger(peaks[0], peaks[1]), larger(peaks[2], peaks[3])));
 }
 
-// Polynomials for 2^x within half a unit of zero. The first is Cephes's. The second is within 1e-4,
-// which is far less than int8 changes a logit.
-constexpr float EXACT[] = {1.535336188e-4f,
-                           1.339887440e-3f,
-                           9.618437358e-3f,
-                           5.550332471e-2f,
-                           2.402264791e-1f,
-                           6.931472029e-1f,
-                           1.f};
+// Minimax polynomials for 2^x within half a unit of zero. The first is within 1e-7, and the second
+// within 1e-4, which is far less than int8 changes a logit.
+constexpr float EXACT[] = {1.326472707e-3f, 9.671512649e-3f, 5.550733744e-2f,
+                           2.402224209e-1f, 6.931469776e-1f, 1.f};
 constexpr float ROUGH[] = {5.500893e-2f, 2.4221097e-1f, 6.9328293e-1f, 1.f};
 
 template <const auto& TERMS>
@@ -30,14 +25,24 @@ static void summarise(const Logits& logits, Index row, Index index) {
   // Adding this rounds to a whole number, and leaves the exponent of its power in the lowest bits.
   const Floats rounder = all(0x1.8p23f + 127), log2_e = all(1.44269504f);
   Floats masses[2] = {};
-#pragma GCC unroll 4
-  for (Index i = 0; i < BLOCK; i += 8) {
-    Floats x = larger(all(-88), load(block + i) - shift);  // whose power has an exponent of zero
-    Floats rounded = fmadd(x, log2_e, rounder), rest = fmadd(x, log2_e, rounder - rounded);
-    Floats series = all(TERMS[0]), power = Floats(_mm256_slli_epi32(Integers(rounded), 23));
+  // Four vectors go side by side, since each term has to wait for the one before.
+#pragma GCC unroll 1
+  for (const float* end = block + BLOCK; block < end; block += 32) {
+    Floats rounded[4], rests[4], series[4];
+    for (int i = 0; i < 4; ++i) {
+      Floats x = larger(all(-88), load(block + 8 * i) - shift);  // whose power has exponent zero
+      rounded[i] = fmadd(x, log2_e, rounder);
+      rests[i] = fmadd(x, log2_e, rounder - rounded[i]), series[i] = all(TERMS[0]);
+    }
     for (size_t term = 1; term < std::size(TERMS); ++term)
-      series = fmadd(series, rest, all(TERMS[term]));
-    masses[i / 8 % 2] = fmadd(series, power, masses[i / 8 % 2]);
+      for (int i = 0; i < 4; ++i) {
+        series[i] = fmadd(series[i], rests[i], all(TERMS[term]));
+        asm volatile("" : "+x"(series[i]));  // or the compiler takes them one by one again
+      }
+    for (int i = 0; i < 4; ++i) {
+      Floats power = Floats(_mm256_slli_epi32(Integers(rounded[i]), 23));
+      masses[i % 2] = fmadd(series[i], power, masses[i % 2]);
+    }
   }
   logits.maxima[row * logits.blocks + index] = peak;
   logits.masses[row * logits.blocks + index] = sum_of(masses[0] + masses[1]);
