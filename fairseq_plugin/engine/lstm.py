@@ -33,6 +33,7 @@ def is_plain_lstm(scorer: GenericDecoder) -> bool:
         and not (scorer.shortlist or torch.is_autocast_enabled("cpu"))
         and all(type(each) in PARTS and computes_as_written(each) for each in decoder.modules())
         and all(each.is_cpu and each.dtype == torch.float32 for each in decoder.parameters())
+        and len(decoder.embed_tokens.weight) == len(decoder.dictionary)
         # Another kind of encoder may lay out its output in its own way.
         and type(getattr(scorer.model, "encoder", None))
         is (LSTMEncoder if decoder.encoder_output_units else NoneType)
@@ -47,7 +48,7 @@ class LstmDecoder:
         self.decoder: Any = scorer.model.decoder
         decoder, capacity, width = self.decoder, scorer.capacity, self.decoder.hidden_size
         shape = capacity.slots, capacity.beam_size, 2 * len(decoder.layers) + 1, width
-        self.states = torch.empty(shape, dtype=torch.float32)
+        self.states = decoder.embed_tokens.weight.new_empty(shape)
         table, cells = decoder.embed_tokens.weight.contiguous(), []
         for index, cell in enumerate(decoder.layers):
             # The first layer's input ends with the last output, which is a part of the state.

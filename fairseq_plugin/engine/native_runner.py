@@ -67,7 +67,9 @@ def _plain_embedding(decoder: FastDecoder) -> native.Embedding | None:
     """Return its embedding, if the library can compute that and all the rest of the decoder."""
     weights = decoder.weights
     has_extras = weights.factor_tables or decoder.shortlist or decoder.temperature != 1
-    if has_extras or not weights.layers.stack:
+    # A language model may predict only the first words of its dictionary.
+    predicts_all = len(weights.output_weight) == len(weights.embedding.table)
+    if has_extras or not predicts_all or not weights.layers.stack:
         return None
     return weights.embedding.for_native(decoder.positions)
 

@@ -82,6 +82,14 @@ def test_any_other_search_stays_in_python(zoo, calls, name, flags):
     assert not calls
 
 
+def test_a_model_that_predicts_fewer_words_than_it_reads(zoo):
+    task, models = zoo.load("postnorm")
+    expected = decode(task, models, zoo.sample(slice(2)))
+    words = models[0].decoder.embed_tokens
+    words.weight = torch.nn.Parameter(torch.cat([words.weight, torch.zeros(200, 24)]))
+    assert_same(decode(task, models, zoo.sample(slice(2))), expected)
+
+
 def test_an_lstm_with_a_hook_runs_its_own_forward(zoo, calls):
     task, models = zoo.load("lstm")
     models[0].decoder.attention.register_forward_hook(lambda *_: None)
