@@ -17,7 +17,7 @@ from fairseq import utils
 
 from fairseq_plugin.errors import UsageError, as_usage_error, drop_unwritten_output, error_line
 from fairseq_plugin.generators.scoring import build_lm_scorer
-from fairseq_plugin.hooks.config import config_of
+from fairseq_plugin.hooks.config import config_of, decodes
 from fairseq_plugin.loading import checkpoints, folders, speech_choice
 from fairseq_plugin.notices import ignore_fairseqs_warnings, warn
 from fairseq_plugin.speech import task as speech_task
@@ -124,7 +124,7 @@ def _parse(parse: Any, parser: ArgumentParser, *args: Any, **kwargs: Any) -> Any
     for _ in range(len(_half_imported)):
         _take_over(_half_imported.pop(0))
     words = args[0] if args else kwargs.get("input_args")
-    if parser.get_default("generator"):  # It is the parser of a command that decodes.
+    if decodes(parser):
         known, others = parser.parse_known_args(words)
         _choose_task(parser, known, others)
         if os.path.isdir(known.path or "") and len(args) < 4:

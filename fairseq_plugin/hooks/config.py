@@ -4,7 +4,7 @@ import ast
 import dataclasses
 import inspect
 import re
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from enum import Enum
 from typing import Any
 
@@ -13,6 +13,8 @@ from fairseq.dataclass import FairseqDataclass
 from fairseq.dataclass import utils as conversion
 from fairseq.dataclass.configs import FairseqConfig
 from omegaconf import OmegaConf
+
+from fairseq_plugin.options import without_script_flags
 
 VERBATIM = "fairseq_plugin_verbatim"
 GROUPS = "|".join(FairseqConfig.__dataclass_fields__)
@@ -26,11 +28,17 @@ def install() -> None:
     register(VERBATIM, lambda code: bytes.fromhex(code[1:]).decode(errors="surrogateescape"))
 
 
+def decodes(parser: ArgumentParser) -> bool:
+    """Say whether a parser has the flags of generation."""
+    return parser.get_default("ensemble_mode") is not None
+
+
 def config_of(flags: Namespace) -> Any:
     """Return what fairseq's `convert_namespace_to_omegaconf` would."""
     groups: dict[str, Any] = {"_name": None}
     for name, field in FairseqConfig.__dataclass_fields__.items():
-        groups[name] = _group(field.type, flags) if _is_group(field.type) else None
+        own = without_script_flags(flags) if name == "generation" else flags
+        groups[name] = _group(field.type, own) if _is_group(field.type) else None
     without_dataclass = {}
     for name, (choice, kind, owner) in _choices(flags).items():
         if kind is not None:

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import re
+from argparse import Namespace
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -81,7 +82,8 @@ class GenerationOptions(SpeechOptions, JobOptions, GuidedOptions, GenerationConf
     def read(cls, arguments: Any) -> "GenerationOptions":
         """Read and check a config or a namespace. The hub's and --eval-bleu's lack some fields."""
         names = (each.name for each in dataclasses.fields(cls))
-        given = {name: getattr(arguments, name, None) for name in names}
+        own = without_script_flags(arguments)
+        given = {name: getattr(own, name, None) for name in names}
         options = cls(**{name: value for name, value in given.items() if value is not None})
         if not hasattr(arguments, "length_limit"):  # Such a namespace holds only what was chosen.
             options.note_given([name for name in STOCK_LIMIT if given[name] is not None])
@@ -228,3 +230,10 @@ def scope_of(name: str) -> Scope:
     declared = GenerationOptions.__dataclass_fields__.get(name)
     own = declared and declared.metadata.get("scope")
     return own or FAIRSEQ_SCOPES.get(name, Scope())  # A fork of fairseq may have more options.
+
+
+def without_script_flags(flags: Any) -> Any:
+    """Leave out a script's own flags that have the names of our options, such as `--lexicon`."""
+    if not (isinstance(flags, Namespace) and (names := getattr(flags, "script_flags", ()))):
+        return flags
+    return Namespace(**{key: value for key, value in vars(flags).items() if key not in names})

@@ -90,10 +90,12 @@ def test_a_text_example_runs_with_exactly_its_flags(run, family):
     assert len(run("generate", *words_of(family))) == len(INPUT)
 
 
-def test_the_python_example_gives_what_the_command_gives(run):
+def test_the_python_examples_give_what_the_commands_give(run):
     names = {}
-    exec(re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1], names)
-    assert names["translations"] == run("generate", *words_of("WMT"))[:1]
+    blocks = re.findall(r"-->\n```python\n(.*?)```", PAGE, re.DOTALL)
+    for family, code in zip(["WMT", "NLLB"], blocks, strict=True):
+        exec(code, names)
+        assert names["translations"][0] == run("generate", *words_of(family))[0]
 
 
 def test_nllb_needs_only_its_languages(run, fairseqs_own, tmp_path):
