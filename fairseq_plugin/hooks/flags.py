@@ -105,7 +105,8 @@ def _parse(
             if name in given:
                 parser.set_defaults(**{key: value})
     parsed = parse(parser, input_args, *more, **how)
-    arguments: dict[str, Any] = vars(parsed[0] if isinstance(parsed, tuple) else parsed)
+    namespace: Namespace = parsed[0] if isinstance(parsed, tuple) else parsed
+    arguments = vars(namespace)
     if names := _script_flags(parser):  # A task may have added some.
         arguments["script_flags"] = names
     limits = [arguments.get(name) for name in STOCK_LIMIT]

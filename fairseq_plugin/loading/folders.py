@@ -25,7 +25,7 @@ from fairseq_plugin.speech import task as speech_task
 
 CODES = ("bpecodes", "code", "*codes*", "*.code")
 # For each `--bpe`, the names that its files may have. The first name that matches counts.
-SUBWORD_FILES = {
+SUBWORD_FILES: dict[str, dict[str, Sequence[str]]] = {
     "subword_nmt": {"bpe_codes": CODES},
     "fastbpe": {"bpe_codes": CODES},
     "sentencepiece": {"sentencepiece_model": ("sentencepiece.bpe.model", "*.model")},
@@ -93,7 +93,7 @@ def is_bart(checkpoint: Preview) -> bool:
     return str(unknown_choices.architecture(checkpoint.cfg)).startswith("bart")
 
 
-def _languages(task: Any, trained: Any, checkpoint: Preview) -> dict[str, str]:
+def _languages(task: Any, trained: Any, checkpoint: Preview) -> dict[str, str | None]:
     """Return the languages that the flags leave open, where the model has only one pair."""
     keys, data = ("source_lang", "target_lang"), utils.split_paths(task.data)[0]
     given = [getattr(task, key) for key in keys]

@@ -9,6 +9,7 @@ from published import write
 
 import fairseq_plugin
 from fairseq_plugin import UsageError
+from fairseq_plugin.formats.lattices import read_lattices
 from fairseq_plugin.pipeline.items import Item
 from fairseq_plugin.pipeline.sources.paragraphs import place_phrases
 from fairseq_plugin.search.hypothesis import Hypothesis
@@ -136,3 +137,32 @@ def test_what_auto_leaves_whole(model, tmp_path):
     in_subwords = fairseq_plugin.load(FOLDER, remove_bpe=True, **PAIR)
     for other in (summariser, in_subwords):
         assert (ends(generate(other)), ends(generate(other, split_sentences="on"))) == (1, 3)
+
+
+def test_the_other_outputs_and_flags_serve_a_split_line(run, alone, tmp_path):
+    write(tmp_path / "in", [LINE, f"{SENTENCES[1]} {'A dog ' * 30}runs."])
+    write(tmp_path / "start", [alone[0]] * 2)
+    flags = ["--path", FOLDER, "-s", "en", "-t", "de", "--max-source-positions", 40]
+    flags += ["--skip-invalid-size-inputs-valid-test"]
+    files = ["--input-file", tmp_path / "in", "--reference-file", tmp_path / "start"]
+    files += ["--plot-attention", tmp_path / "plots"]
+    assert run("generate", *flags, *files, "--prefix-size", 2) == [" ".join(alone), ""]
+    run("generate", *flags, *files[:2], "--search-style=caffe2", "--lattice-file", tmp_path / "out")
+    assert [each.number for each in read_lattices(str(tmp_path / "out"))] == [0, 0, 0]
+    assert [each.name for each in (tmp_path / "plots").iterdir()] == ["0.png"]
+
+    write(tmp_path / "in", [f"{LINE}\tStrand\tMann"])
+    for generator in ("beam", "stock"):
+        how = ["--input", tmp_path / "in", "--constraints", "ordered", "--generator", generator]
+        typed = [line.split("\t") for line in run("interactive", *flags, *how)]
+        assert [each[-1] for each in typed if each[0] == "D-0"] == [" ".join(alone)]
+        assert sum(each[0] == "C-0" for each in typed) == 2
+
+
+def test_refinement_keeps_each_sentences_history():
+    files = {"bpe": "subword_nmt", "bpe_codes": FOLDER / "bpecodes", "tokenizer": "moses"}
+    model = fairseq_plugin.load(FOLDER.with_name("cmlm.pt"), FOLDER, **files, **PAIR)
+    whole, *parts = model.generate([LINE, *SENTENCES], retain_iter_history=True, print_step=True)
+    assert whole.translation == " ".join(each.translation for each in parts)
+    assert whole.history[-1] == " ".join(each.history[-1] for each in parts)
+    assert whole.steps == sum(each.steps for each in parts)
