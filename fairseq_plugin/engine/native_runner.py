@@ -44,7 +44,7 @@ class NativeRunner(Runner):
         if model.source and model.source.columns is not None:
             attention = trellis.attention_table(model.source.columns.size(1)).rows
         state = beam, self.search.rules, self.bans, self.endings, trellis.links, attention
-        return native.search(model, *state, self.paged_steps, self.bell)
+        return native.search(model, *state, self.paged_steps, self.patience, self.bell)
 
 
 def eager_runner(search: Search) -> Runner:

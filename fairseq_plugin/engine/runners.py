@@ -31,6 +31,7 @@ class Runner:
     pages_ahead = 1  # how many a sentence is given at a time, up to PAGES_AHEAD
     paged_steps = 1  # how many steps have their pages, and so the most that `run` may take
     skips_empty_rows = False  # whether a sentence at step 0 costs one row, even beside others
+    patience = 1  # how many sentences may end before `run` has to come back
     bell: np.ndarray | None = None  # once its one int32 is set, `run` starts no further step
 
     def __init__(self, search: Search):

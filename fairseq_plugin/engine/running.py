@@ -89,9 +89,12 @@ class RunningBatch:
         elif first and may_step_apart and saved_rows >= ROWS_WORTH_A_STEP:
             self._launch(slice(first, first + len(requests)))
 
-    def step(self, bell: np.ndarray | None = None) -> None:
-        """Launch a step of every live sentence, or several if the runner can and no bell rings."""
-        self.runner.bell = bell
+    def step(self, bell: np.ndarray | None = None, patience: int = 1) -> None:
+        """Launch a step of every live sentence, or several if the runner can.
+
+        It may go on until the bell rings, or `patience` sentences have ended.
+        """
+        self.runner.bell, self.runner.patience = bell, patience
         size = self.runner.batch_size(len(self.live)) if self.runner.lag else len(self.live)
         self._compact(size)
         self._launch(slice(0, size))

@@ -134,7 +134,7 @@ class Scheduler:
         with self.backend.stepping():
             self._retire(batch)  # New sentences may have taken a step of their own, and ended.
             if batch.live:
-                batch.step(bell)
+                batch.step(bell, self._patience(batch))
                 self._retire(batch)
             outcomes = list(batch.outcomes())
         for request, outcome in outcomes:
@@ -149,6 +149,19 @@ class Scheduler:
         if not running:
             del self._running[batch]
             self._may_admit = True
+
+    def _patience(self, batch: RunningBatch) -> int:
+        """Return how many sentences must end before there is anyone to answer or to admit."""
+        if batch.runner.lag:  # A graph comes back after every step.
+            return 1
+        tickets = {self._tickets[request] for request in batch.live.values()}
+        fewest = min(len(ticket.unended) for ticket in tickets)
+        if self._waiting.keys() - {ticket.caller for ticket in tickets}:
+            return 1  # A caller who has no slot gets the first that is free.
+        if self._waiting and self.backend.can_refill:
+            share, live = REFILL_SHARE["eager"], len(batch.live)
+            return min(fewest, math.ceil(max(1, live - self._most_sentences / (1 + share))))
+        return fewest
 
     def _retire(self, batch: RunningBatch) -> None:
         """Note the sentences that have ended. They are collected early only if a caller waits."""

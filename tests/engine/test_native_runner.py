@@ -109,6 +109,22 @@ def test_the_bell_ends_a_call_after_its_step(zoo, monkeypatch, calls):
     assert {call[-1] for call in calls} == {1}
 
 
+def test_a_call_outlasts_only_as_many_endings_as_it_may(zoo, monkeypatch):
+    search, ended = native.search, []
+
+    def with_patience_of_three(model, beam, *rest):
+        steps = search(model, beam, *rest[:-2], 3)
+        ended.append(int(beam.done.sum()))
+        return steps
+
+    sample = zoo.sample(slice(4, 20, 4))
+    assert sample["net_input"]["src_lengths"].tolist() == [10, 8, 6, 3]
+    expected = decode(*zoo.load("postnorm"), sample, match_source_len=True)
+    monkeypatch.setattr(native, "search", with_patience_of_three)
+    assert_same(decode(*zoo.load("postnorm"), sample, match_source_len=True), expected, tolerance=0)
+    assert ended[0] == 3
+
+
 def test_an_index_out_of_range_is_an_exception(zoo, monkeypatch):
     search, refused = native.search, []
 

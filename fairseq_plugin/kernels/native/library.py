@@ -28,7 +28,7 @@ SIGNATURES = {
     "prefill": "ppppi",
     "normalise": "pppiii",
     "screen": "pppppppii",
-    "search": "pppi",
+    "search": "ppipi",
     "top_k": "pppppiiiii",
 }
 OPENMP = ("GOMP_parallel", "omp_get_thread_num", "omp_get_max_threads")  # as in team.cpp

@@ -129,9 +129,10 @@ def search(
     trellis: Candidates,
     attention: Tensor | None,  # [cache slots, S] the trellis's
     most_steps: int,
+    patience: int = 1,
     bell: np.ndarray | None = None,
 ) -> int:
-    """Take steps until a sentence ends, or another thread sets the bell's one int32.
+    """Take steps until `patience` sentences have ended, or another thread sets the bell's int32.
 
     Return their number, which is at least one. The beam must have pages for `most_steps` of them.
     """
@@ -171,7 +172,7 @@ def search(
     job.model.embedding = embedding
     _enter_output(model, job)
     steps, rung = Index(most_steps), None if bell is None else bell.ctypes.data
-    call("search", ctypes.byref(job), ctypes.byref(steps), rung, thread_count())
+    call("search", ctypes.byref(job), ctypes.byref(steps), patience, rung, thread_count())
     return steps.value
 
 

@@ -272,19 +272,25 @@ struct Stepper : Search {
 
 }  // namespace
 
-// Takes at least one step, and goes on until a sentence ends or another thread sets the bell.
-// `steps` holds the most to take, and gets the number that were taken.
-EXPORT Status search(const Search* job, Index* steps, const int32_t* bell, Index threads) {
+// Takes at least one step, and goes on until `patience` sentences have ended or another thread sets
+// the bell. `steps` holds the most to take, and gets the number that were taken.
+EXPORT Status search(const Search* job, Index* steps, Index patience, const int32_t* bell,
+                     Index threads) {
   Stepper stepper = {*job};
-  const bool *done = job->beam.done, *end = done + job->beam.sentences;
+  const BeamState& beam = job->beam;
   Index most = std::exchange(*steps, 0);
+  auto may_go_on = [&] {
+    Index ended = std::count(beam.done, beam.done + beam.sentences, true);
+    bool has_rung = bell && __atomic_load_n(bell, __ATOMIC_RELAXED);
+    return *steps < most && ended < std::min(patience, beam.sentences) && !has_rung;
+  };
   bool is_in_range = stepper.list_rows();
   if (!is_in_range) return BAD_INDEX;
   Status status = run(stepper.needs(threads), [&](const Team& team) {
-    do stepper.step(team);
-    while (++*steps < most && std::find(done, end, true) == end &&
-           !(bell && __atomic_load_n(bell, __ATOMIC_RELAXED)) &&
-           (is_in_range = stepper.list_rows()));
+    do {
+      stepper.step(team);
+      ++*steps;
+    } while (may_go_on() && (is_in_range = stepper.list_rows()));
   });
   return is_in_range ? status : BAD_INDEX;
 }
