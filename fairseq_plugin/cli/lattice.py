@@ -1,8 +1,10 @@
-"""`fairseq-plugin lattice`: draws one sentence's beam, with steps across and slots down."""
+"""`fairseq-plugin lattice`: draws the beam of each sentence of a line."""
 
 import argparse
+import itertools
 import textwrap
 import unicodedata
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -37,23 +39,35 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.steps is not None and arguments.steps < 1:
         raise UsageError("--steps must be at least 1")
     refuse_to_overwrite([("--output", arguments.output)], [("the lattices", arguments.file)])
-    lattices = read_lattices(arguments.file)
-    lattice = next((each for each in lattices if each.number == arguments.id), None)
-    if lattice is None:
+    lines = itertools.groupby(read_lattices(arguments.file), lambda each: each.number)
+    lattices = next(([*own] for number, own in lines if number == arguments.id), None)
+    if lattices is None:
         raise UsageError(f"{arguments.file} has no sentence with the id {arguments.id}")
-    figure = draw(lattice, arguments.steps)
+    figure = draw(lattices, arguments.steps)
     with atomic_write(arguments.output) as draft:
         # A raster's side is limited to 2**16 pixels.
         figure.savefig(draft, format=kind, dpi=min(120, 60_000 / max(figure.get_size_inches())))
 
 
-def draw(lattice: Lattice, steps: int | None = None) -> Any:
-    filled = np.isfinite(lattice.scores)[: steps and steps + 1]
-    cells = [(step, slot) for step, slot in np.argwhere(filled).tolist()]
-    if not cells:
-        raise UsageError(f"the beam of sentence {lattice.number} is empty")
-    if len(cells) > MOST_CELLS:
-        raise UsageError(f"{len(cells):,} cells are over the {MOST_CELLS:,} drawn: lower --steps")
+def draw(lattices: Sequence[Lattice], steps: int | None = None) -> Any:
+    """Return a figure with one lattice under another."""
+    cells = [np.argwhere(np.isfinite(each.scores)[: steps and steps + 1]) for each in lattices]
+    if not all(map(len, cells)):
+        raise UsageError(f"the beam of sentence {lattices[0].number} is empty")
+    if (count := sum(map(len, cells))) > MOST_CELLS:
+        raise UsageError(f"{count:,} cells are over the {MOST_CELLS:,} drawn: lower --steps")
+    figure = require("matplotlib.figure", "plot").Figure()
+    for lattice, own in zip(lattices, cells, strict=True):
+        _draw_beam(figure, lattice, [(step, slot) for step, slot in own.tolist()])
+    sizes = np.array([np.abs(axes.viewLim.size) for axes in figure.axes])
+    whole = np.array([sizes[:, 0].max(), sizes[:, 1].sum()])
+    figure.set_size_inches(whole)
+    for axes, size, depth in zip(figure.axes, sizes, sizes[:, 1].cumsum(), strict=True):
+        axes.set_position((0, 1 - depth / whole[1], *size / whole))
+    return figure
+
+
+def _draw_beam(figure: Any, lattice: Lattice, cells: list[tuple[int, int]]) -> None:
     path = lattice.best_path()
     best, kept = set(enumerate(path)), _ancestors(lattice)
     labels = {(step, slot): _label(lattice.tokens[step][slot]) for step, slot in cells}
@@ -62,7 +76,7 @@ def draw(lattice: Lattice, steps: int | None = None) -> Any:
         widths[step] = max(widths[step], max(_columns(label), 5) * LETTER + PADDING)
     rights = np.cumsum(widths + GAP) - GAP
     lefts = rights - widths
-    axes = _page(lattice, path, max(rights[-1], 7), max(slot for _, slot in cells))
+    axes = _page(figure, lattice, path, max(rights[-1], 7), max(slot for _, slot in cells))
     rectangle = require("matplotlib.patches", "plot").FancyBboxPatch
     for step, middle in enumerate(lefts + widths / 2):
         _text(axes, middle, -ROW_HEIGHT * 0.65, str(step), color=PLAIN, size=7)
@@ -83,10 +97,9 @@ def draw(lattice: Lattice, steps: int | None = None) -> Any:
             start, along = lattice.parents[cell] * ROW_HEIGHT, np.linspace(0, 1, 17)
             curve = start + (y - start) * along**2 * (3 - 2 * along)
             axes.plot(rights[step - 1] + GAP * along, curve, color=colour, **style)
-    return axes.figure
 
 
-def _page(lattice: Lattice, path: list[int], width: float, last_slot: int) -> Any:
+def _page(figure: Any, lattice: Lattice, path: list[int], width: float, last_slot: int) -> Any:
     """Return axes in inches, with slot 0 at height 0, under the sentence and over the key."""
     output = [lattice.tokens[step][slot] for step, slot in enumerate(path)][1:]
     heading = [
@@ -97,8 +110,7 @@ def _page(lattice: Lattice, path: list[int], width: float, last_slot: int) -> An
         )
     ]
     top, bottom = -ROW_HEIGHT - LINE_HEIGHT * len(heading), (last_slot + 1) * ROW_HEIGHT
-    size = (width + 2 * MARGIN, bottom - top + 2 * MARGIN)
-    axes = require("matplotlib.figure", "plot").Figure(figsize=size).add_axes((0, 0, 1, 1))
+    axes = figure.add_axes((0, 0, 1, 1))
     axes.set(xlim=(-MARGIN, width + MARGIN), ylim=(bottom + MARGIN, top - MARGIN))
     axes.set_axis_off()
     for index, (line, colour) in enumerate(heading):

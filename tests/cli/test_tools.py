@@ -73,14 +73,14 @@ def test_a_picture_has_tokens_as_plain_text_and_marks_the_best_path(command, tmp
     command("lattice beam --id 7 --output beam.png", beam=BEAM)
     assert (tmp_path / "beam.png").read_bytes().startswith(b"\x89PNG")
     [beam] = read_lattices("beam")
-    [axes] = lattice.draw(beam).axes
+    [axes] = lattice.draw([beam]).axes
     texts = {text.get_text() for text in axes.texts}
     assert {"source  $x^$", r"best    $\nonsense$ </s>", "d", "-0.50"} <= texts
     assert "unused" not in texts
     marked = [line.get_ydata() for line in axes.lines if line.get_color() == lattice.BEST]
     assert [(y[0], y[-1]) for y in marked] == [(0, lattice.ROW_HEIGHT), (lattice.ROW_HEIGHT, 0)]
     assert len(axes.lines) == 5
-    assert len(lattice.draw(beam, steps=1).axes[0].lines) == 2
+    assert len(lattice.draw([beam], steps=1).axes[0].lines) == 2
 
 
 @pytest.mark.parametrize(
