@@ -18,7 +18,12 @@ from fairseq_plugin.compat import bpe_codes, unknown_choices
 from fairseq_plugin.errors import UsageError
 from fairseq_plugin.loading import checkpoints, speech_checkpoints
 from fairseq_plugin.loading.checkpoints import Preview
-from fairseq_plugin.loading.stored_task import as_flags, find_file, task_name
+from fairseq_plugin.loading.stored_task import (
+    PUBLISHED_DICTIONARIES,
+    as_flags,
+    find_file,
+    task_name,
+)
 from fairseq_plugin.notices import notice, warn
 from fairseq_plugin.options.fields import flag
 from fairseq_plugin.speech import task as speech_task
@@ -104,10 +109,20 @@ def _languages(task: Any, trained: Any, checkpoint: Preview) -> dict[str, str | 
         stored = data_utils.infer_language_pair(data)
     elif is_bart(checkpoint) and not _matches([f"dict.{stored[0]}.txt"], [data]):
         stored = ["source", "target"]
-    elif task_name(task) == task_name(trained) == "translation" and not (all(given) or all(stored)):
-        names = ", ".join(map(os.path.basename, _matches(["dict*.txt"], [data]))) or "no dictionary"
-        raise UsageError(f"name the languages with -s and -t: {data} has {names}")
+    elif task_name(task) == task_name(trained) == "translation":
+        _check_dictionaries(data, [own or usual for own, usual in zip(given, stored, strict=True)])
     return {key: new for key, old, new in zip(keys, given, stored, strict=True) if not old}
+
+
+def _check_dictionaries(data: str, languages: list[str | None]) -> None:
+    names = [os.path.basename(path) for path in _matches(["*dict*.txt"], [data])]
+    listed = f"{data} has {', '.join(names) or 'no dictionary'}"
+    if not {*names}.isdisjoint(PUBLISHED_DICTIONARIES):
+        return  # The model may be multilingual after all.
+    if not all(languages):
+        raise UsageError(f"name the languages with -s and -t: {listed}")
+    if missing := [name for code in languages if (name := f"dict.{code}.txt") not in names]:
+        raise UsageError(f"the model needs {' and '.join(missing)}, but {listed}")
 
 
 def _subword_kind(stored: str | None, folders: list[str]) -> str | None:

@@ -19,9 +19,11 @@ from speech_zoo import KEYS, SpeechZoo, lines_of
 from torch.nn import functional
 
 import fairseq_plugin
-from fairseq_plugin import UsageError
+from fairseq_plugin import UsageError, cli
 from fairseq_plugin.compat.nllb_task import DATA_SOURCE_TAGS
+from fairseq_plugin.export import programs
 from fairseq_plugin.loading.nllb_languages import FLORES_200, as_flores
+from fairseq_plugin.text.guides import LANGUAGE_KEYS
 
 PAGE = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
 EXAMPLES = dict(re.findall(r"^\| (.+?) \| `([^`]*--path [^`]*)`", PAGE, re.MULTILINE))
@@ -88,6 +90,24 @@ def test_a_text_example_gives_what_fairseq_gives(run, fairseqs_own, family):
 @pytest.mark.parametrize("family", [*FAIRSEQS_FLAGS, "NLLB"])
 def test_a_text_example_runs_with_exactly_its_flags(run, family):
     assert len(run("generate", *words_of(family))) == len(INPUT)
+
+
+@pytest.mark.parametrize("family", [*FAIRSEQS_FLAGS, "NLLB", "BART"])
+def test_a_folder_is_enough_to_export(family, tmp_path, monkeypatch):
+    flags = words_of(family)[: words_of(family).index("--input-file")]
+    monkeypatch.setattr(programs, "write", lambda *_: None)
+    monkeypatch.setattr(
+        "sys.argv", ["fairseq-plugin", "export", *flags, f"--output-dir={tmp_path}"]
+    )
+    cli.main()
+    model = fairseq_plugin.load(flags[1], **dict(zip(LANGUAGE_KEYS, flags[3::2], strict=False)))
+    exported = json.loads((tmp_path / "dictionaries.json").read_text())
+    assert exported["target"] == model._open.loaded.task.target_dictionary.symbols
+
+
+def test_a_missing_dictionary_is_named_with_those_that_there_are(run):
+    with pytest.raises(UsageError, match=r"needs dict\.fr\.txt, but wmt19 has dict\.de\.txt, dict"):
+        run("generate", *words_of("WMT"), "-t", "fr")
 
 
 def test_the_python_examples_give_what_the_commands_give(run):
