@@ -1,7 +1,7 @@
 """Splits a paragraph into sentences, and joins their translations as the paragraph was joined."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import sentencex
@@ -13,7 +13,11 @@ DOTTED_ORDINALS = {"bs", "cs", "da", "de", "et", "fi", "hr", "hu", "is", "lv", "
 DOTTED_ORDINALS |= {"pl", "sh", "sk", "sl", "sr", "tr"}
 ORDINAL = re.compile(r"(?<![\d.,:])\d{1,2}\.$")
 DANDA = "\N{DEVANAGARI DANDA}"
-LETTER = re.compile(r"[^\W\d_]")
+# This finds a word's first letter, but not that of an escape in tokenised text, such as &quot;.
+LETTER = re.compile(r"(?<![&a-z])[^\W\d_]")
+# sentencex keeps a quotation whole, and a model would drop sentences from a long one.
+LONGEST_QUOTATION = 150  # in bytes, which say about as much in one script as in another
+QUOTATION_MARK = re.compile(r"[.!?。！？।]?[\"'“”„‘’«»「」『』]")  # noqa: RUF001
 # sentencex fails on a space of several bytes after some abbreviations, and on a lone surrogate.
 UNSAFE = re.compile(r"[^\S ]|[\ud800-\udfff]")
 
@@ -44,13 +48,22 @@ def join(sentences: Sequence[str], gaps: Sequence[str], language: str | None) ->
 
 def _sentences(line: str, language: str) -> list[str]:
     sentences, start = [], 0
-    for boundary in sentencex.get_sentence_boundaries(language, UNSAFE.sub(" ", line))[:-1]:
-        end = boundary["end_index"]
+    for end in [*_ends(UNSAFE.sub(" ", line), language)][:-1]:
         sentence = line[start:end].strip()
         if _is_whole(sentence, line, language) and LETTER.search(line, end):
             sentences.append(sentence)
             start = end
     return [*sentences, line[start:].strip()] if line else []
+
+
+def _ends(line: str, language: str) -> Iterator[int]:
+    for outer in sentencex.get_sentence_boundaries(language, line):
+        start, end = outer["start_index"], outer["end_index"]
+        if len(line[start:end].encode()) > LONGEST_QUOTATION:
+            unquoted = QUOTATION_MARK.sub(lambda mark: "A" * len(mark[0]), line[start:end])
+            for inner in sentencex.get_sentence_boundaries(language, unquoted)[:-1]:
+                yield start + inner["end_index"]
+        yield end
 
 
 def _is_whole(sentence: str, line: str, language: str) -> bool:

@@ -20,6 +20,9 @@ from fairseq_plugin.text.sentences import join, split
         ("deu_Latn", "Am 3. Oktober kam z. B. Dr. Meier. |Der 2. Platz ging 1990. |Gut."),
         ("zho_Hans", "今天天气很好。|他说：“走吧。我们去公园。”|你去吗？"),  # noqa: RUF001
         ("hin_Deva", "मैं घर जा रहा हूँ। |डॉ. शर्मा आए। |क्या तुम आओगे?"),
+        ("en", "a dog runs . |a sign says &quot; stop . &quot;"),
+        ("en", f'He said, "{"This is one of many. |" * 8}Why not?" and left. |It rained.'),
+        ("zh", f"他说“{'今天天气很好。|' * 8}走吧。”|你去吗"),
         ("source", "A name that is no language. |It gets English rules."),
     ],
 )
