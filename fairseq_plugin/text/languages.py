@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 
 # Chinese and Japanese put no space between sentences. Thai and its neighbours do.
 UNSPACED_SCRIPTS = ("Hans", "Hant", "Jpan")
+# These are ISO codes too, but people use them to name the two sides of any data.
+SIDES = ("src", "tgt", "trg", "doc", "sum")
 
 
 def check_language(code: object, known: Collection[str]) -> None:
@@ -44,4 +46,4 @@ def _parse(code: str | None) -> "Language | None":
         parsed = Language.get(code or "")
     except ValueError:
         return None
-    return parsed if parsed.is_valid() else None
+    return parsed if parsed.is_valid() and code not in SIDES else None

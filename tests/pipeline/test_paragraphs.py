@@ -8,7 +8,8 @@ import pytest
 from published import write
 
 import fairseq_plugin
-from fairseq_plugin import UsageError
+from fairseq_plugin import UsageError, cli
+from fairseq_plugin.cli import lattice
 from fairseq_plugin.formats.lattices import read_lattices
 from fairseq_plugin.pipeline.items import Item
 from fairseq_plugin.pipeline.sources.paragraphs import place_phrases
@@ -122,7 +123,7 @@ def test_equal_sentences_are_sampled_apart(model):
     assert len({*line.split("\n")}) > 1
 
 
-def test_what_auto_leaves_whole(model, tmp_path):
+def test_what_auto_leaves_whole(model):
     def ends(result):
         return result.tokens.count("</s>")
 
@@ -131,12 +132,43 @@ def test_what_auto_leaves_whole(model, tmp_path):
 
     assert (ends(generate(model)), ends(generate(model, split_sentences="off"))) == (3, 1)
     assert ends(model.score([LINE], [LINE], token_scores=True)[0]) == 1
-    for name, language in [("source", "en"), ("target", "de")]:
+    other = fairseq_plugin.load(FOLDER, remove_bpe=True, **PAIR)
+    assert (ends(generate(other)), ends(generate(other, split_sentences="on"))) == (1, 3)
+
+
+@pytest.mark.parametrize(
+    ("names", "training_bytes", "sentences"),
+    [
+        (("source", "target"), (), 3),
+        (("xx", "yy"), (100, 120), 3),
+        (("src", "tgt"), (100, 20), 1),
+        (("article", "summary"), (), 1),
+        (("en", "de"), (100, 20), 3),
+    ],
+)
+def test_auto_splits_for_any_names_but_a_summarisers(tmp_path, names, training_bytes, sentences):
+    for name, language in zip(names, PAIR.values(), strict=True):
         (tmp_path / f"dict.{name}.txt").write_text((FOLDER / f"dict.{language}.txt").read_text())
-    summariser = fairseq_plugin.load(FOLDER, tmp_path, source_lang="source", target_lang="target")
-    in_subwords = fairseq_plugin.load(FOLDER, remove_bpe=True, **PAIR)
-    for other in (summariser, in_subwords):
-        assert (ends(generate(other)), ends(generate(other, split_sentences="on"))) == (1, 3)
+    for name, size in zip(names, training_bytes, strict=False):
+        (tmp_path / f"train.{'-'.join(names)}.{name}.bin").write_bytes(bytes(size))
+    with fairseq_plugin.load(FOLDER, tmp_path, **dict(zip(PAIR, names, strict=True))) as model:
+        for choice, expected in [("auto", sentences), ("on", 3)]:
+            (result,) = model.generate([LINE], token_scores=True, split_sentences=choice)
+            assert result.tokens.count("</s>") == expected
+
+
+def test_each_sentences_lattice_is_drawn(run, tmp_path, monkeypatch):
+    write(tmp_path / "in", [SENTENCES[1], LINE, SENTENCES[2]])
+    flags = ["--path", FOLDER, "-s", "en", "-t", "de", "--input-file", tmp_path / "in"]
+    run("generate", *flags, "--search-style=caffe2", "--lattice-file", tmp_path / "out")
+    draw, figures = lattice.draw, []
+    monkeypatch.setattr(lattice, "draw", lambda *own: figures.append(draw(*own)) or figures[0])
+    words = [tmp_path / "out", "--id=1", "--steps=2", "--output", tmp_path / "beam.svg"]
+    monkeypatch.setattr("sys.argv", ["fairseq-plugin", "lattice", *map(str, words)])
+    cli.main()
+    places = [axes.get_position() for axes in figures[0].axes]
+    assert [each.y1 for each in places] == pytest.approx([1, places[0].y0, places[1].y0])
+    assert places[2].y0 == pytest.approx(0)
 
 
 def test_the_other_outputs_and_flags_serve_a_split_line(run, alone, tmp_path):

@@ -4,7 +4,7 @@ import logging
 import math
 import re
 from collections.abc import Iterator, Sequence
-from itertools import filterfalse, zip_longest
+from itertools import filterfalse
 from typing import Any
 
 import torch
@@ -13,16 +13,22 @@ from fairseq.token_generation_constraints import pack_constraints
 from fairseq_plugin.engine.submission import Submission
 from fairseq_plugin.errors import UsageError, as_usage_error
 from fairseq_plugin.formats.shards import Shard
-from fairseq_plugin.models.factors import owners
 from fairseq_plugin.notices import warn
 from fairseq_plugin.pipeline.detokenizer import Answer
 from fairseq_plugin.pipeline.inference import KNOWN_TASKS, Inference
 from fairseq_plugin.pipeline.items import Item, Route
-from fairseq_plugin.pipeline.sources import WHOLE_INPUT, Source, collating, paragraphs
+from fairseq_plugin.pipeline.sources import (
+    WHOLE_INPUT,
+    Source,
+    collating,
+    joining,
+    keys,
+    paragraphs,
+)
 from fairseq_plugin.pipeline.sources.directions import Directions
 from fairseq_plugin.pipeline.sources.references import as_scored
-from fairseq_plugin.text.guides import GUIDING_KEYS, MOST_REQUIRED, check_keys
-from fairseq_plugin.text.lines import LineEncoder, has_overlong_word, split_phrases
+from fairseq_plugin.text.guides import check_keys
+from fairseq_plugin.text.lines import has_overlong_word, split_phrases
 from fairseq_plugin.text.sentences import Paragraph
 from fairseq_plugin.text.workers import Tokenizers
 
@@ -86,21 +92,14 @@ class TextSource(Source):
         if item.error:
             return
         if paragraph := self._split(item.text or "", item.route):
-            item.gaps, item.inputs = paragraph.gaps, paragraph.sentences
-            # The phrases stay with the first sentence until `requests_of` has found their places.
-            self._prepare_sentences(item, [item.record.get("constraints")])
+            paragraphs.prepare(self, item, paragraph)
         else:
-            self._prepare_sentence(item)
+            self.prepare_sentence(item)
 
     def requests_of(self, items: Sequence[Item]) -> list[Item]:
         requests = []
         for item in super().requests_of(items):
-            if not item.sentences:
-                requests.append(item)
-            elif not any(sentence.error for sentence in item.sentences):
-                self._place_phrases(item)
-                requests += (own := super().requests_of(item.sentences))
-                item.unanswered = len(own)
+            requests += paragraphs.requests_of(self, item) if item.sentences else [item]
         return requests
 
     def submit(self, submission: Submission[Item]) -> None:
@@ -118,7 +117,7 @@ class TextSource(Source):
     def answer(self, item: Item) -> Answer:
         direction = self.directions[item.route]
         if item.sentences:
-            paragraphs.join(item, direction)
+            joining.join(item, direction)
         return Answer(item, direction.detokenizer)
 
     def _read_line(self, item: Item) -> None:
@@ -126,8 +125,11 @@ class TextSource(Source):
         if item.record:
             check_keys(item.record)
             item.text, item.factors = item.record["text"], item.record.get("factors")
-        elif self.options.constraints or self.is_factored:
-            self._split_line(item)
+        else:
+            if self.options.constraints:
+                item.text, item.record["constraints"] = split_phrases(item.text or "")
+            if self.is_factored:
+                item.text, item.factors = self.task.split_factors(item.text)
         if item.record or item.languages or self.directions.open_keys:
             try:
                 item.route = self.directions.route_of(item)
@@ -138,31 +140,7 @@ class TextSource(Source):
         is_worth_asking = self.may_split and MAY_END_SENTENCE.search(line.rstrip(" .!?"))
         return paragraphs.split(line, self.directions[route]) if is_worth_asking else None
 
-    def _prepare_sentences(self, line: Item, phrases: Sequence[Any]) -> None:
-        numbered = zip_longest(range(len(line.inputs)), phrases)
-        line.sentences = [self._sentence(line, *each) for each in numbered]
-
-    def _sentence(self, line: Item, number: int, phrases: Any) -> Item:
-        sentence = paragraphs.sentence_of(line, number, line.inputs[number], phrases)
-        self._prepare_sentence(sentence)
-        return sentence
-
-    def _place_phrases(self, line: Item) -> None:
-        def decode(choices: list[tuple[int, list[str]]]) -> list[Item]:
-            trials = [self._sentence(line, *choice) for choice in choices]
-            for submission in self.collate_all(self.requests_of(trials)):
-                self.submit(submission)
-                submission.wait()
-            return trials
-
-        phrases = line.record.get("constraints")
-        phrases = [phrases] if isinstance(phrases, str) else phrases
-        if isinstance(phrases, list) and 0 < len(phrases) <= MOST_REQUIRED:  # or the search refuses
-            is_ordered = str(self.options.constraints) == "ordered"
-            placed = paragraphs.place_phrases(phrases, len(line.sentences), decode, is_ordered)
-            self._prepare_sentences(line, placed)
-
-    def _prepare_sentence(self, item: Item) -> None:
+    def prepare_sentence(self, item: Item) -> None:
         try:
             tokens = self._encode(item)
         except UsageError as error:
@@ -188,7 +166,7 @@ class TextSource(Source):
         words = self.encoded.get(line) if encoder.subwords is self.encoder.subwords else None
         item.text, tokens = encoder.source(line, words)
         if item.record and tokens:
-            tokens = self._apply_keys(item, tokens, encoder)
+            tokens = keys.apply(item, tokens, direction, self.is_factored)
         if item.references:
             if self.needs_targets:
                 item.reference_tokens = encoder.target(item.references[0])
@@ -238,42 +216,6 @@ class TextSource(Source):
             collating.add_targets(sample, references, direction.frame, self.detokenizer.pad)
         return Submission(items, sample)
 
-    def _split_line(self, item: Item) -> None:
-        if self.options.constraints:
-            item.text, item.record["constraints"] = split_phrases(item.text or "")
-        if self.is_factored:
-            item.text, item.factors = self.task.split_factors(item.text)
-
-    def _apply_keys(self, item: Item, tokens: list[int], encoder: LineEncoder) -> list[int]:
-        """Apply the keys that change the source or the output's text. The search reads the rest."""
-        record = item.record
-        if self.options.constraints and isinstance(
-            phrases := record.get("constraints"), list | str
-        ):
-            phrases = [phrases] if isinstance(phrases, str) else phrases
-            item.phrases = [encoder.target(str(each)) for each in phrases]
-        for key in filter(record.get, GUIDING_KEYS):
-            # fairseq's own search can require phrases too.
-            if not (self.inference.reads_guides or (key == "constraints" and item.phrases)):
-                raise UsageError(f'"{key}" needs the plugin\'s beam search')
-        for key in filter(record.get, ("factors", "source_prefix_factors")):
-            if not self.is_factored:
-                warn(f'"{key}": no effect on this task')
-        item.given_keys, item.record = record, encoder.with_phrases_spelt(record)
-        item.hidden_prefix = encoder.hidden_prefix(record)
-        prefix, prefix_tokens = encoder.source_prefix(record)
-        prefix_factors = record.get("source_prefix_factors")
-        if self.is_factored and (prefix_factors or (prefix_tokens and item.factors)):
-            both = _by_token(prefix_factors, prefix), _by_token(item.factors, item.text or "")
-            if not prefix_tokens or None in both or len(both[0]) != len(both[1]):
-                raise UsageError(
-                    "source_prefix_factors must match source_prefix, as factors must match text"
-                )
-            item.factors = [" ".join(start + rest) for start, rest in zip(*both, strict=True)]
-        if prefix_tokens:
-            item.text = f"{prefix} {item.text}"
-        return prefix_tokens + tokens
-
     def _cut(self, item: Item, tokens: list[int]) -> list[int]:
         kept = self.longest_source
         if not self.truncates:
@@ -281,7 +223,7 @@ class TextSource(Source):
             return []
         logger.warning("%s: cut from %d tokens to %d", item.name, len(tokens), kept)
         # Factors that do not fit the text are left for the task to report.
-        if (streams := _by_token(item.factors, item.text or "")) is not None:
+        if (streams := keys.by_token(item.factors, item.text or "")) is not None:
             item.factors = [" ".join(stream[:kept]) for stream in streams]
         return tokens[:kept]
 
@@ -302,15 +244,3 @@ def _positions(limit: Any) -> tuple[Any, Any]:
         limit = next(iter(limit.values()))
     source, target = limit if isinstance(limit, tuple | list) else (limit, limit)
     return (int(source) if source else math.inf), (int(target) if target else math.inf)
-
-
-def _by_token(streams: Any, subwords: str) -> Any:
-    """Give each stream of factors a symbol for each subword, or return None if one does not fit."""
-    if not (isinstance(streams, list) and all(isinstance(each, str) for each in streams)):
-        return None
-    spread = []
-    for symbols in map(str.split, streams):
-        if (places := owners(subwords.split(), len(symbols))) is None:
-            return None
-        spread.append([symbols[place] for place in places])
-    return spread
