@@ -21,7 +21,9 @@ STEPS_AHEAD, ROWS_OF_A_LONG_STEP = 2, 1024
 # Few rows leave a GPU waiting for launches, so idle ones cost little and buckets can be coarse.
 SMALL_BUCKETS = (1, 8, 32, 64, 128)
 
-_ONE_CAPTURE_AT_A_TIME = threading.Lock()  # torch's rule, for a whole process
+# While one thread captures, older versions of torch refuse to let another capture, replay a graph
+# or empty the allocator's cache.
+CAPTURE_LOCK = threading.Lock()
 
 
 class Runner:
@@ -73,7 +75,8 @@ class GraphRunner(Runner):
             return super().run(beam, extent)
         self.lag = 1 if beam.tokens.numel() >= ROWS_OF_A_LONG_STEP else STEPS_AHEAD
         if graph := self.graphs.get(len(beam.slots)):
-            graph.replay()
+            with CAPTURE_LOCK:
+                graph.replay()
         else:
             # A real step is the warm-up that a capture needs. It must be on the capturing thread,
             # as each thread sets up cuBLAS for itself.
@@ -84,11 +87,7 @@ class GraphRunner(Runner):
     def _capture(self, beam: Beam) -> None:
         graph = torch.cuda.CUDAGraph()
         try:
-            with (
-                _ONE_CAPTURE_AT_A_TIME,
-                torch.cuda.stream(self.stream),
-                _capturing(graph, self.pool),
-            ):
+            with CAPTURE_LOCK, torch.cuda.stream(self.stream), _capturing(graph, self.pool):
                 self.search.step(beam, self.extent)
         except Exception as error:
             if is_out_of_memory(error):
@@ -113,12 +112,28 @@ def _capturing(graph: torch.cuda.CUDAGraph, pool: Any) -> Iterator[None]:
             yield
         except BaseException:
             with contextlib.suppress(RuntimeError):  # this would hide the cause
-                graph.capture_end()
+                _end_capture(graph)
             raise
-        graph.capture_end()
+        _end_capture(graph)
     finally:
         if collects:
             gc.enable()
+
+
+def _end_capture(graph: torch.cuda.CUDAGraph) -> None:
+    try:
+        graph.capture_end()
+    except RuntimeError:
+        # Older versions of torch take a voided capture to be still under way. They refuse every
+        # replay and random number on the device, the user's too, until another capture has ended.
+        with contextlib.suppress(RuntimeError):
+            spare = torch.cuda.CUDAGraph()
+            spare.capture_begin(capture_error_mode="thread_local")
+            try:
+                torch.zeros(1, device="cuda")  # An empty graph would get a warning.
+            finally:
+                spare.capture_end()
+        raise
 
 
 def bucket_size(sentences: int) -> int:

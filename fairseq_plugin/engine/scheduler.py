@@ -16,7 +16,7 @@ from torch import nn
 
 from fairseq_plugin.engine import encoding, locks, samples
 from fairseq_plugin.engine.memory import is_out_of_memory
-from fairseq_plugin.engine.runners import bucket_size
+from fairseq_plugin.engine.runners import CAPTURE_LOCK, bucket_size
 from fairseq_plugin.engine.running import RunningBatch
 from fairseq_plugin.engine.submission import Limits, Submission
 from fairseq_plugin.notices import warn
@@ -357,7 +357,8 @@ class Scheduler:
             self.shared = None
         self._free_other_memory()
         gc.collect()
-        torch.cuda.empty_cache()
+        with CAPTURE_LOCK:
+            torch.cuda.empty_cache()
 
 
 def _within(

@@ -12,8 +12,16 @@ import torch
 
 STREAMS_IN_POOL = 32
 
+
+class _Lease:
+    """Lives as long as the stream that holds it.
+
+    A weak reference to the stream itself would dangle in some versions of torch (pytorch#183403).
+    """
+
+
 _lock = threading.Lock()
-_leased: WeakValueDictionary[tuple[torch.device, int], torch.cuda.Stream] = WeakValueDictionary()
+_leases: WeakValueDictionary[tuple[torch.device, int], _Lease] = WeakValueDictionary()
 
 
 def lease_streams(device: torch.device, count: int) -> list[torch.cuda.Stream]:
@@ -22,7 +30,8 @@ def lease_streams(device: torch.device, count: int) -> list[torch.cuda.Stream]:
     with _lock:
         for _ in range(STREAMS_IN_POOL):
             stream = torch.cuda.Stream(device, priority=-1)  # other code seldom uses this pool
-            if _leased.setdefault((device, stream.cuda_stream), stream) is stream:
+            if (key := (device, stream.cuda_stream)) not in _leases:
+                vars(stream)["lease"] = _leases[key] = _Lease()
                 streams.append(stream)
             if len(streams) == count:
                 return streams

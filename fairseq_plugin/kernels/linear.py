@@ -47,8 +47,6 @@ class Linear:
             self.native = native.Matrix(weight, bias, fused, precision)
             self.activation = None if fused else activation
         else:
-            if bias is not None and len(bias) > len(weight):
-                weight = functional.pad(weight, (0, 0, 0, len(bias) - len(weight)))
             is_tuned = backend != "portable" and weight.is_cuda
             if (
                 is_tuned
@@ -57,6 +55,8 @@ class Linear:
             ):
                 self.split, self.is_packed = tensor_cores.split(weight.detach(), bias), True
             else:
+                if bias is not None and len(bias) > len(weight):
+                    weight = functional.pad(weight, (0, 0, 0, len(bias) - len(weight)))
                 self.weight, self.bias = weight, bias
                 # cuBLAS can apply a ReLU as it writes. Its GELU is only an approximation.
                 self.fuses_relu = is_tuned and activation is functional.relu

@@ -19,16 +19,26 @@ from fairseq_plugin.notices import notice
 TIMED_WEIGHT, TIMED_ROWS = (2048, 512), (4096, 160)
 # Errors grow with the length of a sum, so they are measured on a big model's longest.
 CHECKED_WEIGHT, CHECKED_ROWS = (64, 4096), 16
+# A timed product may have this relative error, which is about twice that of a plain sum in fp32.
+TIMED_TOLERANCE = 2**-20
+# Weights are split this many at a time, since an output layer may take gigabytes.
+SPLIT_AT_ONCE = 2**22
 
 
 def split(weight: Tensor, bias: Tensor | None) -> SplitWeight:
-    """Scale each output's weights by a power of two, to the top of fp16's range, and split them."""
-    _, exponents = weight.abs().amax(1).clamp_(min=2**-100).frexp()
-    scales = ((exponents + (127 - 14)) << 23).view(torch.float32)
-    scaled = (weight / scales.unsqueeze(1)).contiguous()
-    high = scaled.half()
-    low = scaled.sub_(high).half()
-    bias = torch.zeros_like(scales) if bias is None else bias.contiguous()
+    """Scale each output's weights by a power of two, to the top of fp16's range, and split them.
+
+    A bias that is longer than the weight adds outputs whose weights are zero.
+    """
+    bias = weight.new_zeros(len(weight)) if bias is None else bias.contiguous()
+    high, low = (weight.new_zeros(len(bias), weight.size(1), dtype=torch.half) for _ in range(2))
+    scales, count = torch.ones_like(bias), max(1, SPLIT_AT_ONCE // weight.size(1))
+    for start in range(0, len(weight), count):
+        rows = slice(start, min(start + count, len(weight)))
+        _, exponents = weight[rows].abs().amax(1).clamp_(min=2**-100).frexp()
+        scales[rows] = ((exponents + (127 - 14)) << 23).view(torch.float32)
+        high[rows] = scaled = weight[rows] / scales[rows].unsqueeze(1)
+        low[rows] = scaled.sub_(high[rows])
     return SplitWeight(high, low if low.any() else None, scales, bias)
 
 
@@ -73,9 +83,15 @@ def _objection_at_full_size(kernels: Kernels, device: torch.device) -> str | Non
         inputs = torch.randn(rows, weight.size(1), generator=chance, device=device)
         products.append(functools.partial(kernels.split_linear, inputs, parts, None))
         products.append(functools.partial(functional.linear, inputs, weight))
-        # More rows get other tiles, and so other code, than the trial has checked so far.
-        if not torch.allclose(products[-2](), products[-1](), rtol=0, atol=0.1):
-            return "fail on this card"
+        # More rows get other tiles, and so other instructions, than the trial has checked so far.
+        # So do weights that were stored in fp16.
+        for each in (weight, weight.half().float()):
+            exact = inputs.double() @ each.double().T
+            error = kernels.split_linear(inputs, split(each, None), None) - exact
+            if not error.norm() <= TIMED_TOLERANCE * exact.norm():
+                return "are less exact on this card"
+    if "split_linear" in getattr(kernels, "failed", ()):
+        return "fail on this card"
     times = _milliseconds(products)
     is_faster = all(ours < plain for ours, plain in zip(times[::2], times[1::2], strict=True))
     return None if is_faster else "are no faster on this card"

@@ -1,5 +1,7 @@
 """What only the imitated GPU can show: its waits, its memory limit, and failed captures."""
 
+import threading
+import weakref
 from unittest import mock
 
 import pytest
@@ -11,7 +13,9 @@ from zoo import assert_same, decode, schedulers_of
 
 from fairseq_plugin import kernels
 from fairseq_plugin.engine.fast.model import fast_model
+from fairseq_plugin.engine.streams import lease_streams
 from fairseq_plugin.kernels import tensor_cores
+from fairseq_plugin.kernels.linear import Linear
 from fairseq_plugin.search import cache
 from fairseq_plugin.search.step import Search
 
@@ -178,6 +182,60 @@ def test_a_failed_capture_falls_back_to_launching_each_step(zoo, on_gpu, monkeyp
     for _ in range(2):
         assert_same(decode(*loaded, move_to_cuda(zoo.sample(slice(6)))), expected)
     assert sum("without CUDA graphs" in line for line in caplog.messages) == 1
+
+
+def test_other_graphs_outlast_a_voided_capture(zoo, on_gpu, imitated_gpu, monkeypatch, caplog):
+    sample, kept, step = move_to_cuda(zoo.sample(slice(2))), on_gpu("postnorm"), Search.step
+    expected = decode(*kept, sample)
+    with monkeypatch.context() as patch:
+        patch.setattr(Search, "step", lambda *args: step(*args) or args[1].steps[0].item())
+        decode(*on_gpu("prenorm"), sample)
+    assert "capture failed" in caplog.text
+    captures = imitated_gpu.captures
+    assert_same(decode(*kept, sample), expected)
+    assert imitated_gpu.captures == captures
+
+
+def test_one_model_does_not_replay_while_another_captures(zoo, on_gpu, monkeypatch):
+    sample, kept, step = move_to_cuda(zoo.sample(slice(2))), on_gpu("postnorm"), Search.step
+    expected, found = decode(*kept, sample), []
+    other = threading.Thread(target=lambda: found.append(decode(*kept, sample)))
+
+    def step_beside_the_other(search, beam, extent):
+        step(search, beam, extent)
+        if torch.cuda.is_current_stream_capturing() and other.ident is None:
+            other.start()
+            other.join(0.5)  # It has to wait for the end of this capture.
+
+    monkeypatch.setattr(Search, "step", step_beside_the_other)
+    decode(*on_gpu("prenorm"), sample)
+    other.join()
+    assert_same(*found, expected)
+
+
+def test_a_lease_ends_with_its_stream_and_takes_no_weak_reference_to_it(imitated_gpu):
+    device = torch.device("cuda", 0)
+    streams = [stream for (stream,) in iter(lambda: lease_streams(device, 1), [])]
+    assert not any(map(weakref.getweakrefcount, streams))
+    freed = streams.pop().cuda_stream
+    assert lease_streams(device, 1)[0].cuda_stream == freed
+
+
+def test_splitting_an_output_layer_takes_little_more_than_its_size(imitated_gpu, monkeypatch):
+    monkeypatch.setattr(tensor_cores, "SPLIT_AT_ONCE", 64 * 64)
+    weight, bias, inputs = torch.randn(1000, 64), torch.randn(1024), torch.randn(3, 64)
+    on_card, memory = (weight.cuda(), bias.cuda()), imitated_gpu.memory
+    assert tensor_cores.are_better(on_card[0].device)
+    memory.limit = memory.live + 1.25 * weight.nbytes
+    found = Linear(*on_card)(inputs.cuda()).cpu()
+    torch.testing.assert_close(found, functional.pad(inputs @ weight.T, (0, 24)) + bias)
+
+
+def test_a_shared_output_layer_is_written_before_any_stream_may_read_it(on_gpu, imitated_gpu):
+    weights = fast_model(on_gpu("postnorm")[1][0].half()).weights
+    imitated_gpu.waits.clear()
+    assert weights.vocabulary_projection.weight.is_cuda
+    assert imitated_gpu.waits.total() == 1
 
 
 def test_a_model_on_the_second_device(zoo, on_gpu, imitated_gpu):

@@ -25,6 +25,8 @@ def build(kernel, *args, warmup, **kwargs):
     built = run(kernel, *args, warmup=True, **kwargs)  # all but the launch itself
     assert built.asm["cubin"]
     assert built.metadata.shared <= SHARED_MEMORY[capability]
+    if kernel.__name__ == "add_norm_kernel":  # It overwrites what other warps may have to read.
+        assert "bar.sync" in built.asm["ptx"].partition("st.global")[0]
     print(kernel.__name__)
 
 

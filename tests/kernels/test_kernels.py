@@ -185,6 +185,21 @@ def test_tensor_cores_must_be_faster_at_both_sizes(monkeypatch, times, objection
     assert tensor_cores._objection_at_full_size(in_pytorch, torch.device("cpu")) == objection
 
 
+@pytest.mark.parametrize("rows", tensor_cores.TIMED_ROWS)
+@pytest.mark.parametrize("has_low", [True, False])
+def test_tensor_cores_must_be_exact_in_every_tile(monkeypatch, rows, has_low):
+    product = in_pytorch.split_linear
+
+    def without_the_low_inputs(inputs, weight, activation):
+        is_faulty = len(inputs) == rows and (weight.low is not None) == has_low
+        return product(inputs.half().float() if is_faulty else inputs, weight, activation)
+
+    monkeypatch.setattr(in_pytorch, "split_linear", without_the_low_inputs)
+    monkeypatch.setattr(tensor_cores, "TIMED_WEIGHT", (8, 512))
+    objection = tensor_cores._objection_at_full_size(in_pytorch, torch.device("cpu"))
+    assert objection == "are less exact on this card"
+
+
 @pytest.mark.parametrize(("weights", "sums"), [((0.2, 0.5, 0.3), True), ((1, -0.4), False)])
 def test_mix(kernels, dtype, weights, sums):
     words, shape = 33 * BLOCK - 9, (1, 3, 33 * BLOCK)

@@ -14,7 +14,7 @@ if not HAS_GPU:
 
 
 @pytest.fixture
-def imitated_gpu(request):
+def imitated_gpu(request, monkeypatch):
     """The imitation's handle. Under the mark `interpreted`, it runs Triton's real kernels."""
     pytest.importorskip("triton")
     interpret = request.node.get_closest_marker("interpreted") is not None
@@ -24,6 +24,7 @@ def imitated_gpu(request):
         pytest.importorskip("triton", minversion="3.1")  # 3.0's interpreter has no `run` to watch
     with imitated_cuda.imitate(interpret=interpret) as handle:
         yield handle
+        monkeypatch.undo()  # Any later, it would put the stand-ins that it replaced back for good.
 
 
 @pytest.fixture

@@ -188,7 +188,10 @@ class DecoderWeights:
     @lazy
     def vocabulary_projection(self) -> Linear:
         """The output layer, with -inf for the padding of V. A shortlist does without it."""
-        return Linear(self.output_weight, self._padded_bias(), None, self.backend)
+        layer = Linear(self.output_weight, self._padded_bias(), None, self.backend)
+        if self.output_weight.is_cuda:  # it must be written before other streams can find it
+            torch.cuda.current_stream().synchronize()
+        return layer
 
     @lazy
     def screened_projection(self) -> native.ScreenedLayer | None:

@@ -71,6 +71,7 @@ def add_norm_kernel(
     entries = tl.program_id(0).to(tl.int64) * WIDTH + units
     total = tl.load(update + entries, inside, 0.0).to(tl.float32)
     total += tl.load(residual + entries, inside, 0.0).to(tl.float32)
+    tl.debug_barrier()  # In a narrow row, several warps read each number that one overwrites.
     tl.store(update + entries, total, inside)
     centred = tl.where(inside, total - tl.sum(total, 0) / WIDTH, 0.0)
     scaled = centred / tl.sqrt(tl.sum(centred * centred, 0) / WIDTH + epsilon)

@@ -195,12 +195,14 @@ class CUDAGraph:
         shared = machine().pools.setdefault((queue.index, self.handle), fresh)
         self.capture = queue.capture = Capture(queue, shared, capture_error_mode)
         machine().open_captures.append(self.capture)
+        machine().unended_captures.add(queue.index)
 
     def capture_end(self) -> None:
         if self.capture is None or streams.current_stream().queue is not self.capture.queues[0]:
             raise RuntimeError("Capture must end on the same stream it began on.")
         with on_the_host():
             self.capture.end()
+        machine().unended_captures.discard(self.capture.pool.index)
         self.destroyed_before = self.capture.queues[0].destroyed_graphs
         self.is_ready = True
         machine().captures += 1
@@ -215,6 +217,8 @@ class CUDAGraph:
             )
         if other := machine().queue(self.capture.pool.index).capture:
             raise other.invalidated("a graph was replayed on a capturing stream")
+        if self.capture.pool.index in machine().unended_captures:  # as torch 2.4 does
+            raise RuntimeError("Offset increment outside graph capture encountered unexpectedly.")
         held = {address: storage() for address, storage in self.capture.borrowed.items()}
         if any(each is None or each.data_ptr() != address for address, each in held.items()):
             raise AssertionError("a graph was replayed after a tensor that it uses was freed")

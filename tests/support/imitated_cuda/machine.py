@@ -70,6 +70,7 @@ class Machine:
         self.streams_made: Counter[tuple[int, int]] = Counter()
         self.pools: WeakValueDictionary[tuple[int, Any], Pool] = WeakValueDictionary()
         self.open_captures: list[Capture] = []
+        self.unended_captures: set[int] = set()  # devices whose last one is open or has failed
         self.transfers: dict[int, Transfer] = {}
         self.serial_numbers = itertools.count(1)
         self.events_recorded = 0
