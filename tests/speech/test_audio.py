@@ -146,6 +146,25 @@ def test_joined_files_do_not_lose_their_later_parts_in_silence(read, kind, rate)
         read(encoded(kind, NOISE) + encoded(kind, NOISE, rate))
 
 
+@pytest.mark.parametrize("kind", ["FLAC", "AU", "CAF", "RF64"])
+def test_a_file_after_the_stated_end_is_noticed(read, kind):
+    with pytest.raises(UsageError, match="joined"):
+        read(encoded(kind, np.tile(NOISE, 9)) + encoded(kind))
+
+
+@pytest.mark.parametrize("ending", [bytes(999), b"TAG" + bytes(125)], ids=["zeros", "tag"])
+def test_samples_after_a_stale_length_are_read_and_a_tag_is_not(read, ending):
+    whole, early = encoded("WAV", NOISE), encoded("WAV", NOISE[:100])
+    np.testing.assert_array_equal(read(early + whole[len(early) :]), read(whole))
+    np.testing.assert_array_equal(read(whole + ending), read(whole))
+
+
+def test_audio_with_no_extension_is_found(tmp_path):
+    for name, data in {"a": encoded("WAV"), "b": encoded("OGG"), "text": b"a hello"}.items():
+        (tmp_path / name).write_bytes(data)
+    assert list(audio_folders.clips(str(tmp_path))) == ["a", "b"]
+
+
 def test_other_faults(read):
     with pytest.raises(UsageError, match="is empty"):
         read(b"")

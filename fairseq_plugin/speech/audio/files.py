@@ -88,7 +88,7 @@ class Sound:
     """An open decoder. Its `length` is in samples, or None if only reading it all would tell."""
 
     def __init__(self, audio: AudioFile, decoder: Any):
-        self.decoder = decoder
+        self.audio, self.decoder = audio, decoder
         self.rate: int = decoder.samplerate
         self.channels: int = decoder.channels
         self.promised = 0 if audio.is_stream or decoder.frames >= UNKNOWN_LENGTH else decoder.frames
@@ -112,6 +112,8 @@ class Sound:
             yield block
         if start < min(end, self.promised):
             raise ValueError(CUT_SHORT)
+        if start == self.promised:  # soundfile's `name` is the view that it reads.
+            audio_headers.check_end(self.audio.read, self.decoder.name.position)
 
 
 class Mp3(Sound):

@@ -6,19 +6,22 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fairseq_plugin.errors import UsageError
+from fairseq_plugin.speech.audio.headers import FILE_START
 from fairseq_plugin.speech.audio.reader import Clip
 
 READABLE = re.compile(
     r"\.(wave?|flac|mp[23]|mpga|og[ga]|opus|aif[fc]?|au|snd|sph|nist|caf|w64|rf64|bwf|voc|avr|paf"
-    r"|pvf|8?svx|sd[2s]|ircam|wve)$",
+    r"|pvf|8?svx|sd[2s]|sf|ircam|wve|mp[1a]|xi)$",
     re.IGNORECASE,
 )
 # libsndfile cannot decode these. They are listed, so that each fails by name and is not lost.
 UNREADABLE = re.compile(
-    r"\.(aac|m4[abv]|mp4|mov|web[am]|mk[av]|avi|wm[av]|asf|flv|ogv|mpe?g|mts|3g[pa2]|amr|awb"
+    r"\.(aac|m4[abprv]|mp4|mov|web[am]|mk[av]|avi|wm[av]|asf|flv|ogv|mpe?g|m2?ts|3g(pp?|a|2)|amr"
+    r"|awb|r[am]|vob|mxf|aax?|qcp|silk"
     r"|e?ac3|dts|ape|wv[12]?|shn|tta|mpc|spx|gsm|ds[s2f]|dff|alac|raw|pcm|[au]law|vox)$",
     re.IGNORECASE,
 )
+OTHER_START = re.compile(rb"OggS|ID3[\x02-\x04]|NIST_1A|....ftyp|\x1aE\xdf\xa3", re.DOTALL)
 
 
 def holds_audio(path: str) -> bool:
@@ -62,7 +65,11 @@ def _key(name: str, keeps_spaces: bool) -> str:
 
 
 def _is_audio(name: str) -> bool:
-    return bool(READABLE.search(name) or UNREADABLE.search(name))
+    if os.path.splitext(name)[1] or not (os.path.isfile(name) and os.access(name, os.R_OK)):
+        return bool(READABLE.search(name) or UNREADABLE.search(name))
+    with open(name, "rb") as file:  # Downloads and uploads often have no extension.
+        start = file.read(16)
+    return bool(FILE_START.match(start) or OTHER_START.match(start))
 
 
 def _audio_under(folder: str) -> Iterator[str]:
@@ -77,4 +84,4 @@ def _audio_under(folder: str) -> Iterator[str]:
         seen.add(os.path.realpath(parent))
         folders[:] = sorted(name for name in folders if is_new and not name.startswith("."))
         names = (name for name in sorted(files) if is_new and not name.startswith("."))
-        yield from (os.path.join(parent, name) for name in names if _is_audio(name))
+        yield from filter(_is_audio, (os.path.join(parent, name) for name in names))

@@ -4,6 +4,7 @@ A program that writes to a pipe cannot go back to its header, so it leaves 0, a 
 estimate there. libsndfile believes an estimate, and would drop the audio after it.
 """
 
+import re
 from collections.abc import Callable
 from typing import Literal
 
@@ -18,10 +19,15 @@ CHUNKED: dict[bytes, tuple[Literal["little", "big"], bytes]] = {
 MOST_CHUNKS = 100  # before the samples
 JOINED = "goes on after its stated end, as files that were joined with cat do: encode it again"
 OGG_LAST_PAGE = 4  # a flag
+FILE_START = re.compile(
+    rb"fLaC[\0\x80]\0\0\x22|\.snd\0\0\0|caff\0\x01\0\0|R(IFF|F64)....WAVE|FORM....AIF", re.DOTALL
+)
+NAME_OR_PADDING = re.compile(rb"\0?[A-Za-z][A-Za-z0-9]{2}|\0*\Z")  # A chunk or a tag has a name.
+READ_AHEAD = 2**16  # A decoder stops within this many bytes of its audio's end.
 
 
 def length_patches(read: Read, size: int, is_stream: bool) -> Patches:
-    """Return the bytes that make the audio run to the end. A file needs them only if it says 0."""
+    """Return the bytes that make the audio run to the end. A file's header may be stale."""
     kind = read(0, 4)
     if kind in CHUNKED:
         return _chunk_patches(read, size, is_stream, *CHUNKED[kind])
@@ -43,13 +49,23 @@ def _chunk_patches(
     position = 12
     for _ in range(MOST_CHUNKS):
         length = number(position + 4)
-        if read(position, 4) == samples and size >= position + 8 and (is_stream or not length):
+        if read(position, 4) == samples and size >= position + 8:
+            # A recorder that is killed leaves samples after the length that it last wrote.
+            following = read(position + 8 + length, READ_AHEAD)
+            if length and not is_stream and NAME_OR_PADDING.match(following):
+                break
             if size >= 2**32:
                 raise ValueError("is a stream of more than 4 GB, which its format cannot hold")
             sizes = {4: size - 8, position + 4: size - position - 8}
             return {where: value.to_bytes(4, order) for where, value in sizes.items()}
         position += 8 + length + length % 2
     return {}
+
+
+def check_end(read: Read, position: int) -> None:
+    """Raise ValueError if another file starts about where a decoder has stopped."""
+    if FILE_START.search(read(max(16, position - READ_AHEAD), 2 * READ_AHEAD)):
+        raise ValueError(JOINED)
 
 
 def check_ogg_pages(read: Read, size: int) -> None:
