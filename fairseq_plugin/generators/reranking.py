@@ -22,13 +22,15 @@ from fairseq_plugin.generators import for_fairseq
 from fairseq_plugin.generators.base import Generator
 from fairseq_plugin.generators.members import find_members
 from fairseq_plugin.generators.registry import Context
-from fairseq_plugin.notices import warn
 from fairseq_plugin.options import GenerationOptions
 from fairseq_plugin.search.request import DEFAULT_START, Request
 from fairseq_plugin.text.subwords import Subwords
 
 
 class Reranker(Protocol):
+    def obstacle(self, request: Request) -> str | None:
+        """Say why it cannot score all of a request's hypotheses, if so."""
+
     def score(
         self, requests: Sequence[Request], net_input: samples.NetInput, start_token: int
     ) -> list[float]:
@@ -57,6 +59,9 @@ class RerankedGenerator(Generator):
             rows = self.inner.generate(self.models, sample, **arguments)
             for request, dicts in zip(requests, rows, strict=True):
                 for_fairseq.read_dicts(request, dicts)
+        for request in requests:
+            if obstacle := self.reranker.obstacle(request):
+                request.hypotheses, request.error = (), obstacle
         if hypotheses := [each for request in requests for each in request.hypotheses]:
             start = requests[0].start_token
             start = self.inner.eos if start == DEFAULT_START else start
@@ -98,16 +103,18 @@ class ModelReranker:
         self.options, self.context = replace(options, engine=engine, quantize="none"), context
         self._owned_member = self._find_member() if context.owns_models else None
 
+    def obstacle(self, request: Request) -> str | None:
+        longest = int(self.model.max_decoder_positions())
+        if any(len(each) > longest for each in self._targets(request)):
+            return f"a hypothesis is longer than the reranker's {longest} positions"
+        return None
+
     def score(
         self, requests: Sequence[Request], net_input: samples.NetInput, start_token: int
     ) -> list[float]:
         member = self._owned_member or self._find_member()
-        longest = int(self.model.max_decoder_positions())
-        found = (each.tokens for request in requests for each in request.hypotheses)
-        tokens = [self._own_bos(torch.from_numpy(each.copy())) for each in found]
-        if max(map(len, tokens)) > longest:
-            warn(f"the reranker has {longest} positions, and scores no more of a longer hypothesis")
-        outputs = data_utils.collate_tokens([each[:longest] for each in tokens], self.pad).numpy()
+        tokens = [each for request in requests for each in self._targets(request)]
+        outputs = data_utils.collate_tokens(tokens, self.pad).numpy()
         is_real = outputs != self.pad
         inputs = np.where(is_real, np.roll(outputs, 1, 1), self.pad)
         inputs[:, 0] = start_token
@@ -120,6 +127,9 @@ class ModelReranker:
         self.model.eval()
         named = [("the reranker", self.model)]
         return find_members(named, self.options, self.context, scoring_unsupported_reason)[0]
+
+    def _targets(self, request: Request) -> list[Tensor]:
+        return [self._own_bos(torch.from_numpy(each.tokens.copy())) for each in request.hypotheses]
 
     def _own_bos(self, tokens: Tensor) -> Tensor:
         """Add or remove the leading `<s>`, to match what the reranker was trained on."""
@@ -150,6 +160,9 @@ class BayesRiskReranker:
     def __init__(self, dictionary: Dictionary, subwords: Subwords):
         self.metric = CHRF()
         self.dictionary, self.subwords = dictionary, subwords
+
+    def obstacle(self, request: Request) -> None:
+        return None
 
     def as_text(self, tokens: list[int]) -> str:
         subwords = self.subwords

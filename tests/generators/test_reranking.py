@@ -117,9 +117,15 @@ def test_a_reranker_keeps_no_dropout(zoo):
     assert_same(decode(task, models, zoo.sample(), **EXTERNAL), expected)
 
 
-def test_what_does_not_fit_a_rerankers_positions_is_reported(zoo, caplog):
-    decode(*zoo.load("postnorm:short"), zoo.sample(), min_len=12, **EXTERNAL)
-    assert "the reranker has 12 positions" in caplog.text
+def test_a_line_that_outgrows_the_reranker_fails_alone(zoo):
+    flags = {"cpu": True, "min_len": 14, "max_len_b": 14, **EXTERNAL}
+    with fairseq_plugin.load(zoo.path("postnorm:short"), zoo.data, **flags) as model:
+        long, short = model.generate([{"text": "w1"}, {"text": "w1", "max_output_length": 11}])
+    assert long.error == "a hypothesis is longer than the reranker's 12 positions"
+    assert (short.error, math.isfinite(short.score)) == (None, True)
+
+
+def test_a_source_that_does_not_fit_the_reranker_is_refused(zoo):
     task, models = zoo.load("postnorm:with_bos --encoder-learned-pos --max-source-positions=10")
     with pytest.raises(UsageError, match="longer than the model's 10 positions"):
         decode(task, models, zoo.sample(), **EXTERNAL)
