@@ -3,6 +3,7 @@
 import array
 import copy
 import itertools
+import logging
 import os
 import re
 import unicodedata
@@ -23,6 +24,8 @@ from fairseq_plugin.options import GenerationOptions
 from fairseq_plugin.search.output_trie import OutputTrie
 from fairseq_plugin.search.phrase_index import END, START, PhraseIndex, Speller, Words
 from fairseq_plugin.search.request import Phrase
+
+logger = logging.getLogger(__name__)
 
 LONGEST_PHRASE = 1000  # characters
 MOST_WORDS_IN_PHRASE = 50
@@ -126,7 +129,7 @@ class Constraints:
         return index or None
 
     def _output_trie(self, path: str, within_line: bool) -> OutputTrie:
-        """Read `--allowed-outputs`, leaving out the lines that the dictionary cannot spell."""
+        """Read `--allowed-outputs`. Were a line left out, another would win in its place."""
         known, unk = self.dictionary.indices, itertools.repeat(self.dictionary.unk())
         tokens, lengths, ending = array.array("i"), array.array("q"), self.ends[::-1]
         space, unspelt, problem = self.encoding.space * within_line, 0, ""
@@ -136,15 +139,16 @@ class Constraints:
                 raise UsageError(f"{place(path, number)}: an output is longer than {limit}")
             line = list(map(known.get, self._encode(space + text), unk))
             if min(line, default=0) < self.dictionary.nspecial:
-                problem = problem or f"{place(path, number)}: {text[:80]!r} has an unknown word"
-                unspelt += 1
+                logger.debug(cause := f"{place(path, number)}: {text[:80]!r} has an unknown word")
+                problem, unspelt = problem or cause, unspelt + 1
             else:
                 tokens.extend(line + ending)
                 lengths.append(len(line) + len(ending))
-        if not lengths:
-            raise UsageError(f"{problem}, and no line is left" if problem else f"{path} is empty")
         if unspelt:
-            warn(f"{problem}, so it cannot be an output ({unspelt:,} such lines)")
+            others = f" (LOGLEVEL=DEBUG lists all {unspelt:,} such lines)" * (unspelt > 1)
+            raise UsageError(f"{problem}, so it cannot be an output{others}")
+        if not lengths:
+            raise UsageError(f"{path} is empty")
         return OutputTrie(np.asarray(tokens), np.asarray(lengths), len(self.dictionary))
 
     def forms(self, text: str) -> list[Words]:

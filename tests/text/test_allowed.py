@@ -108,19 +108,18 @@ def test_a_file_as_users_save_it(zoo, save, name, contents):
     assert sorted(lines_of(task, found)) == ["w1", "w1 w2", "w6 w6"]
 
 
-def test_a_line_with_an_unknown_word_is_named_and_left_out(zoo, save, caplog):
-    task, models = zoo.load("postnorm")
-    path = save("w1\nw2 nope\nw3 </s>\n")
-    (found,) = decode(task, models, zoo.sample(slice(1)), allowed_outputs=path)
-    assert lines_of(task, found) == ["w1"]
-    assert "line 2: 'w2 nope' has an unknown word, so it cannot be an output (2 such" in caplog.text
+def test_a_line_that_could_never_be_chosen_is_refused(zoo, save, caplog):
+    caplog.set_level("DEBUG", "fairseq_plugin")
+    with pytest.raises(UsageError, match=r"line 2: 'w2 nope' has an unknown word.* all 2 such"):
+        build(*zoo.load("postnorm"), allowed_outputs=save("w1\nw2 nope\nw3 </s>\n"))
+    assert "line 3: 'w3 </s>' has an unknown word" in caplog.text
 
 
 @pytest.mark.parametrize(
     ("contents", "message"),
     [
         ("\n \n", "allowed.txt is empty"),
-        ("nope", "line 1: 'nope' has an unknown word, and no line is left"),
+        ("nope", "line 1: 'nope' has an unknown word, so it cannot be an output$"),
         ("w1\n" + "w1 " * 4000, "line 2: an output is longer than 10,000 characters"),
     ],
     ids=["empty", "unknown", "long"],
