@@ -5,6 +5,7 @@ values. So its keys become overrides of our defaults.
 """
 
 import argparse
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -57,7 +58,11 @@ def _read(path: Path, folder: str) -> dict[str, str]:
                 keys |= _read(other, folder)
             elif each not in ALWAYS_APPLIED:
                 raise ValueError(f"its defaults name {each}, which is not in {folder}")
-        return keys | dict(_keys(config))
+        own = list(_keys(config))
+        for key, count in Counter(key for key, _ in own).items():
+            if count > 1:  # once in its group, and once with a dot
+                raise ValueError(f"it repeats the key {key}")
+        return keys | dict(own)
 
 
 def _keys(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:

@@ -3,6 +3,7 @@
 import json
 import re
 import uuid
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,7 +31,14 @@ def _number(text: str) -> float | Number:
     return value if repr(value) == text else Number(text)
 
 
-_decode = json.JSONDecoder(parse_float=_number).decode
+def _object(pairs: list[tuple[str, Any]]) -> Record:
+    """Refuse a repeated key, of which Python's own reader would keep only the last value."""
+    if len(record := dict(pairs)) < len(pairs):
+        raise KeyError(Counter(key for key, _ in pairs).most_common(1)[0][0])
+    return record
+
+
+_decode = json.JSONDecoder(parse_float=_number, object_pairs_hook=_object).decode
 _encode = json.JSONEncoder(ensure_ascii=False, default=lambda number: _MARK + number.text).encode
 
 
@@ -49,6 +57,8 @@ def parse_record(line: str, where: str) -> Record:
             as_line(record).encode()
     except json.JSONDecodeError as error:
         cause = f"not one JSON object a line ({error.msg}: column {error.colno})"
+    except KeyError as key:
+        cause = f"the key {key!s:.80} is repeated"
     except UnicodeError:
         cause = "a \\u escape is half of a surrogate pair"
     except (RecursionError, ValueError):

@@ -101,7 +101,7 @@ class Job:
                 journal, is_finished = saving.enter_context(resume.open_journal(work))
                 if is_finished:
                     notice(f"{journalled} was finished, and stays as it is: no edit is scored")
-                    writers[0] = resume.Finished(writers[0])
+                    writers = list(map(resume.sparing_its_files, writers))
             with contextlib.ExitStack() as stack:
                 for writer in writers if ranks.rank == 0 else ():
                     stack.enter_context(writer.open())

@@ -10,6 +10,7 @@ from fairseq_plugin.errors import UsageError
 from fairseq_plugin.formats import journal, shards
 from fairseq_plugin.formats.atomic import making_folder, writing
 from fairseq_plugin.formats.settings import Settings
+from fairseq_plugin.formats.streams import is_stream
 from fairseq_plugin.pipeline.writers import Writer
 from fairseq_plugin.pipeline.writers.text import draft_path
 
@@ -99,7 +100,13 @@ def _take_up(saved: journal.Journal, work: Work) -> bool:
     return has_ended and os.path.exists(work.output)
 
 
-class Finished(Writer):
+def sparing_its_files(writer: Writer) -> Writer:
+    """Return a writer for a finished job, which writes only if its files are gone."""
+    has_files = any(os.path.isfile(path) and not is_stream(path) for _, path in writer.files())
+    return _Finished(writer) if has_files else writer
+
+
+class _Finished(Writer):
     """Stands in for the writer of a finished file, which someone may have corrected since."""
 
     def __init__(self, writer: Writer):

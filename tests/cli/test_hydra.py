@@ -69,11 +69,14 @@ generation: {{max_len_b: 8, lenpen: 1e0, input_file: {zoo.input}, output_file: 1
     assert lines_of(jobs.folder / "1.1.10") == jobs.run(input_file=zoo.input, beam=1)
 
 
-def test_a_key_that_a_config_repeats_is_refused(jobs, monkeypatch):
-    jobs.file("mine.yaml", "generation: {beam: 2}\ntask: {data: a}\ngeneration: {lenpen: 2}\n")
+@pytest.mark.parametrize(
+    ("again", "who"), [("generation: {lenpen: 2}", "line 3"), ("generation.beam: 3", "it")]
+)
+def test_a_key_that_a_config_repeats_is_refused(jobs, monkeypatch, again, who):
+    jobs.file("mine.yaml", f"generation: {{beam: 2}}\ntask: {{data: a}}\n{again}\n")
     monkeypatch.setattr("sys.argv", ["hydra", "-cd", str(jobs.folder), "-cn", "mine"])
     monkeypatch.setattr(hydra_entry.commands, "prepare_process", lambda: None)
-    with pytest.raises(SystemExit, match=r"mine\.yaml: line 3 repeats the key generation"):
+    with pytest.raises(SystemExit, match=rf"mine\.yaml: {who} repeats the key generation"):
         hydra_entry.main()
 
 

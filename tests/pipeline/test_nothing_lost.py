@@ -110,6 +110,19 @@ def test_a_key_that_nearly_is_ours_is_named(generate, key):
     assert not Path("out.jsonl").exists()
 
 
+def test_every_finished_file_keeps_its_corrections(generate):
+    flags = ("--search-style", "caffe2", "--lattice-file", "lattices", "--max-len-b", 8, "--resume")
+    generate([{"text": "w1"}], *flags)
+    Path("lattices").write_text("corrected")
+    generate([{"text": "w1"}], *flags)
+    assert Path("lattices").read_text() == "corrected"
+
+
+def test_a_repeated_key_is_refused(jobs):
+    with pytest.raises(UsageError, match="line 1: the key 'avoid' is repeated"):
+        jobs.translate(['{"text": "w1", "avoid": "w2", "avoid": "w3"}'], input_format="jsonl")
+
+
 def test_scoring_returns_the_text_as_it_was_given(jobs, generate):
     reference = "w1 \u2603  p0@@ w2"
     flags = ("--score-reference", "--reference-file", jobs.file("ref", [reference]))
