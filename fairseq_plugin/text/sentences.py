@@ -1,6 +1,7 @@
 """Splits a paragraph into sentences, and joins their translations as the paragraph was joined."""
 
 import re
+from bisect import bisect
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -47,10 +48,12 @@ def join(sentences: Sequence[str], gaps: Sequence[str], language: str | None) ->
 
 
 def _sentences(line: str, language: str) -> list[str]:
+    # A sentence needs a letter, so the number of a list's item is none.
+    letters = [letter.start() for letter in LETTER.finditer(line)]
     sentences, start = [], 0
     for end in [*_ends(UNSAFE.sub(" ", line), language)][:-1]:
-        sentence = line[start:end].strip()
-        if _is_whole(sentence, line, language) and LETTER.search(line, end):
+        has_letters = bisect(letters, start - 1) < bisect(letters, end - 1) < len(letters)
+        if has_letters and _is_whole(sentence := line[start:end].strip(), line, language):
             sentences.append(sentence)
             start = end
     return [*sentences, line[start:].strip()] if line else []
@@ -67,9 +70,7 @@ def _ends(line: str, language: str) -> Iterator[int]:
 
 
 def _is_whole(sentence: str, line: str, language: str) -> bool:
-    if language in DOTTED_ORDINALS and ORDINAL.search(sentence):
+    if language in DOTTED_ORDINALS and ORDINAL.search(sentence[-4:]):
         return False
     # Where a danda ends the sentences, a full stop marks an abbreviation.
-    if sentence.endswith(".") and DANDA in line:
-        return False
-    return bool(LETTER.search(sentence))  # The number of a list's item is no sentence.
+    return not (sentence.endswith(".") and DANDA in line)
