@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from fairseq.data import Dictionary
+from fairseq.data.multilingual.multilingual_data_manager import MultilingualDatasetManager
 from fairseq.file_io import PathManager
 
 from fairseq_plugin.errors import UsageError
@@ -21,7 +22,7 @@ PLAIN_ENTRY = re.compile(r"^(\S+) (\d+)$", re.MULTILINE)
 
 
 def install() -> None:
-    add_from_file = Dictionary.add_from_file
+    add_from_file, load_langs = Dictionary.add_from_file, MultilingualDatasetManager.load_langs
 
     def add_from_tidied_file(dictionary: Dictionary, file: Any) -> None:
         # A subclass with a header of its own has its own format.
@@ -39,7 +40,14 @@ def install() -> None:
         except RuntimeError as duplicate:
             raise UsageError(f"{file}: {duplicate}") from None
 
+    def load_tidied_langs(args: Any, **more: Any) -> list[str]:
+        codes = load_langs(args, **more)
+        return (
+            " ".join(codes).removeprefix("\N{BYTE ORDER MARK}").split() if args.lang_dict else codes
+        )
+
     Dictionary.add_from_file = add_from_tidied_file
+    MultilingualDatasetManager.load_langs = staticmethod(load_tidied_langs)
 
 
 def _own_or_shared(path: Path) -> Path:

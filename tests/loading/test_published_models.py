@@ -110,6 +110,12 @@ def test_a_missing_dictionary_is_named_with_those_that_there_are(run):
         run("generate", *words_of("WMT"), "-t", "fr")
 
 
+def test_a_list_of_languages_may_be_as_an_editor_saves_it(run, tmp_path):
+    (tmp_path / "langs.txt").write_bytes("en_XX \r\n\r\nro_RO".encode("utf-8-sig"))
+    flags = [*words_of("mBART-50"), *SHORT, *AS_JSON]
+    assert run("generate", *flags, "--lang-dict", tmp_path / "langs.txt") == run("generate", *flags)
+
+
 def test_the_python_examples_give_what_the_commands_give(run):
     names = {}
     blocks = re.findall(r"-->\n```python\n(.*?)```", PAGE, re.DOTALL)
