@@ -1,4 +1,4 @@
-"""Takes letter case out of text as a factor, and puts it back. docs/extended.md has the recipe."""
+"""Takes letter case out of text as a factor, and puts it back. casing_recipe.sh uses it."""
 
 import argparse
 from collections.abc import Callable

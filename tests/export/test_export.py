@@ -16,7 +16,7 @@ from fairseq_plugin.export import EnsembleEncoder, EnsembleStep, programs
 from fairseq_plugin.export.ensemble import StatelessStep
 
 PAGE = Path(__file__).parents[2] / "docs" / "export.md"
-LOOP, IN_PYTHON = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)
+LOOP = re.findall(r"```python\n(.*?)^print", PAGE.read_text(), re.DOTALL | re.MULTILINE)[0]
 AS_TORCHSCRIPT = (
     'torch.export.load(f"{folder}/{n}.pt2").module()',
     'torch.jit.load(f"{folder}/{n}.ts")',
@@ -109,13 +109,15 @@ def test_each_step_is_the_best_of_the_full_passes(zoo, tmp_path, names, form):
 
 
 def test_the_reset_starts_a_sentence(zoo):
-    names = {"torch": torch, "models": members(zoo, "extended"), "source": torch.tensor([7, 2])}
-    exec(IN_PYTHON, names)
-    start = torch.tensor([2]), torch.zeros(1), 0, names["encodings"]
+    models = members(zoo, "extended")
+    step = EnsembleStep(models, 5, record_attention=True)
+    start = torch.tensor([2]), torch.zeros(1), 0, EnsembleEncoder(models)(torch.tensor([7, 2]))
+    tokens, scores, _, _, encodings = step(*start)
+    step(tokens, scores, 1, encodings)
     with pytest.raises(UsageError, match="reset_incremental_states"):
-        names["step"](*start)
-    names["step"].reset_incremental_states()
-    again, fresh = names["step"](*start), EnsembleStep(names["models"], 5)(*start)
+        step(*start)
+    step.reset_incremental_states()
+    again, fresh = step(*start), EnsembleStep(models, 5)(*start)
     torch.testing.assert_close(again[:3], fresh[:3])
     assert torch.equal(fresh[3], torch.zeros(5, 2))
 
