@@ -117,11 +117,11 @@ def test_a_list_of_languages_may_be_as_an_editor_saves_it(run, tmp_path):
 
 
 def test_the_python_examples_give_what_the_commands_give(run):
-    names = {}
-    blocks = re.findall(r"-->\n```python\n(.*?)```", PAGE, re.DOTALL)
-    for family, code in zip(["WMT", "NLLB"], blocks, strict=True):
-        exec(code, names)
-        assert names["translations"][0] == run("generate", *words_of(family))[0]
+    wmt = fairseq_plugin.load("wmt19", source_lang="en", target_lang="de")
+    assert wmt.translate(INPUT[:1]) == run("generate", *words_of("WMT"))[:1]
+    names = {"fairseq_plugin": fairseq_plugin}
+    exec(re.search(r"-->\n```python\n(.*?)```", PAGE, re.DOTALL)[1], names)
+    assert names["translations"][0] == run("generate", *words_of("NLLB"))[0]
 
 
 def test_nllb_needs_only_its_languages(run, fairseqs_own, tmp_path):
