@@ -1,5 +1,6 @@
 """Splits a paragraph into sentences, and joins their translations as the paragraph was joined."""
 
+import functools
 import re
 from bisect import bisect
 from collections.abc import Iterator, Sequence
@@ -19,6 +20,7 @@ LETTER = re.compile(r"(?<![&a-z])[^\W\d_]")
 # sentencex keeps a quotation whole, and a model would drop sentences from a long one.
 LONGEST_QUOTATION = 150  # in bytes, which say about as much in one script as in another
 QUOTATION_MARK = re.compile(r"[.!?。！？।]?[\"'“”„‘’«»「」『』]")  # noqa: RUF001
+AFTER_STOP = re.compile(r"(?<=[.!?] )\w")
 # sentencex fails on a space of several bytes after some abbreviations, and on a lone surrogate.
 UNSAFE = re.compile(r"[^\S ]|[\ud800-\udfff]")
 
@@ -60,6 +62,8 @@ def _sentences(line: str, language: str) -> list[str]:
 
 
 def _ends(line: str, language: str) -> Iterator[int]:
+    if line.islower() and _needs_capitals(language):  # Many corpora are all in lower case.
+        line = AFTER_STOP.sub(lambda letter: letter[0].upper()[0], line)
     for outer in sentencex.get_sentence_boundaries(language, line):
         start, end = outer["start_index"], outer["end_index"]
         if len(line[start:end].encode()) > LONGEST_QUOTATION:
@@ -67,6 +71,12 @@ def _ends(line: str, language: str) -> Iterator[int]:
             for inner in sentencex.get_sentence_boundaries(language, unquoted)[:-1]:
                 yield start + inner["end_index"]
         yield end
+
+
+@functools.cache
+def _needs_capitals(language: str) -> bool:
+    """Say whether sentencex starts this language's sentences only at a capital, as in German."""
+    return len(sentencex.get_sentence_boundaries(language, "first sentence. second sentence.")) < 2
 
 
 def _is_whole(sentence: str, line: str, language: str) -> bool:

@@ -23,6 +23,8 @@ from fairseq_plugin.text.sentences import join, split
         ("en", "a dog runs . |a sign says &quot; stop . &quot;"),
         ("en", f'He said, "{"This is one of many. |" * 8}Why not?" and left. |It rained.'),
         ("zh", f"他说“{'今天天气很好。|' * 8}走吧。”|你去吗"),
+        ("de", "ein hund rennt . |am 3. mai kam z. b. dr. meier. |über wen? |gut!"),
+        ("cs", "pes běží. |muž zpívá."),
         ("source", "A name that is no language. |It gets English rules."),
     ],
 )
