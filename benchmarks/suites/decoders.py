@@ -32,7 +32,7 @@ def diverse(flags: tuple[Word, ...], bench: Bench) -> Iterator[Figure]:
 def allowed_outputs(bench: Bench) -> Iterator[Figure]:
     """The list is every pair of two references: a million lines."""
     job = bench.job("transformer", WHOLE)
-    references = job.references
+    references = [line for line in job.references if "<unk>" not in line]  # It would be refused.
     heads = [" ".join(line.split()[:6]) for line in references]
     lines = [*references, *(f"{head} {line}" for head in heads for line in references[1:])]
     listed = write_lines(WORK / "allowed.txt", lines)
@@ -42,7 +42,7 @@ def allowed_outputs(bench: Bench) -> Iterator[Figure]:
     extra = ours.command_seconds - plain.command_seconds
     yield Figure("seconds added to the command", extra, "{:.1f}")
     allowed, texts = set(lines), ours.texts.values()
-    share = sum(text in allowed for text in texts) / len(references)
+    share = sum(text in allowed for text in texts) / len(job.references)
     yield Figure("outputs that are on the list", share, SHARE, low=1)
 
 
