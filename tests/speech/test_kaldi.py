@@ -1,10 +1,13 @@
 """Against Kaldi's own programs, which `make test-kaldi` installs."""
 
+import os
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import manual
 import numpy as np
 import pytest
 import torch
@@ -176,3 +179,12 @@ def test_the_error_rate_is_compute_wers(speech, run):
     lines = run("generate", data, *speech.flags("wav2vec"), "--wspecifier", "ark,t:words")
     _, rate, _, errors, _, total = kaldi("compute-wer --text ark:data/text ark:words").split()[:6]
     assert f"WER {rate} ({errors}/{total.strip(',')})" in lines[-1]
+
+
+def test_the_manuals_example_prints_what_is_shown(tmp_path):
+    page = (ROOT / "docs/kaldi.md").read_text().replace("<!-- needs: Kaldi -->", "")
+    folder = shutil.copytree(ROOT / "tests/docs/files", tmp_path / "files")
+    (folder / "scripts").symlink_to(ROOT / "scripts")
+    examples = manual.examples(page)
+    printed = manual.outputs(examples, folder, os.environ)[-1]
+    assert manual.matches(examples[-1].shown, printed), printed
