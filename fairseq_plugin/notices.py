@@ -6,13 +6,16 @@ import logging
 import threading
 import warnings
 from collections.abc import Iterator
+from contextvars import ContextVar
 
-_quiet = threading.RLock()
+# A library call sets this while it works, since only a command should say what it does.
+is_hushed: ContextVar[bool] = ContextVar("is_hushed", default=False)
 
 
 @functools.cache
 def notice(message: str, level: int = logging.INFO) -> None:
-    logging.getLogger("fairseq_plugin").log(level, message)
+    is_detail = level < logging.WARNING and is_hushed.get()
+    logging.getLogger("fairseq_plugin").log(logging.DEBUG if is_detail else level, message)
 
 
 def warn(message: str) -> None:
@@ -31,19 +34,28 @@ def ignore_fairseqs_warnings() -> None:
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """Hold back log lines below warnings, unless the caller logs at the debug level.
+    """Hold back this thread's log lines below warnings, unless the caller logs at the debug level.
 
-    Importing fairseq also sets up the root logger, which is undone so that a caller still can.
+    Importing fairseq would also set up the root logger, if that had no handler.
     """
     ignore_fairseqs_warnings()
-    with _quiet:
-        root = logging.getLogger()
-        handlers, level, disabled = root.handlers[:], root.level, root.manager.disable
-        if not root.isEnabledFor(logging.DEBUG):
-            logging.disable(max(disabled, logging.INFO))
-        try:
-            yield
-        finally:
-            logging.disable(disabled)
-            root.handlers[:] = handlers
-            root.setLevel(level)
+    root, thread = logging.getLogger(), threading.get_ident()
+    level, stand_in = root.level, logging.StreamHandler()
+
+    def is_wanted(record: logging.LogRecord) -> bool:
+        return (
+            record.levelno >= logging.WARNING or record.thread != thread or level == logging.DEBUG
+        )
+
+    if not root.handlers:
+        root.addHandler(stand_in)
+    handlers = root.handlers[:]
+    for handler in handlers:
+        handler.addFilter(is_wanted)
+    try:
+        yield
+    finally:
+        for handler in handlers:
+            handler.removeFilter(is_wanted)
+        root.removeHandler(stand_in)
+        root.setLevel(level)

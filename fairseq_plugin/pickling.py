@@ -1,4 +1,4 @@
-"""Pickles a model whole, so that the other side needs none of its files.
+"""Pickles a model with its weights, dictionaries and subword model.
 
 The other process may not have imported fairseq yet, so importing this file must not.
 """

@@ -16,6 +16,7 @@ from fairseq_plugin.hooks.config import as_verbatim
 from fairseq_plugin.options import STOCK_LIMIT, GenerationOptions, scope_of
 from fairseq_plugin.options.fields import flag
 from fairseq_plugin.options.scopes import Where
+from fairseq_plugin.pipeline.settings import map_files
 
 FIELDS = GenerationOptions.__dataclass_fields__
 LIMITS = ("batch_size", "max_tokens")  # in the order of `Limits`
@@ -35,6 +36,10 @@ def config_of_load(path: Any, data: Any, keywords: Keywords) -> Any:
     words = [os.path.abspath(data), f"--path={paths}", *_as_flags(keywords)]
     cfg = as_config(parsers.parse_args_and_arch(parser, words))
     cfg.generation.no_seed_provided = "seed" not in keywords  # The caller's state is theirs.
+    for name in cfg.generation:
+        # Later calls may read these again, from another working directory.
+        if scope_of(name).reads_files and isinstance(given := cfg.generation[name], str):
+            cfg.generation[name] = as_verbatim(map_files(given, os.path.abspath))
     return cfg
 
 
@@ -75,7 +80,7 @@ def _refuse_misplaced(keywords: Keywords, entry: Where) -> None:
 
 def _value(name: str, given: Any) -> Any:
     """Check a keyword against its option's type. As with a flag, None and False leave it out."""
-    declared = FIELDS[name]
+    declared, given = FIELDS[name], _switched(name, given)
     kind = interpret_dc_type(declared.type)
     if given is None or given is False:
         return declared.default
@@ -91,6 +96,12 @@ def _value(name: str, given: Any) -> Any:
     return as_verbatim(text)
 
 
+def _switched(name: str, given: Any) -> Any:
+    """Read True and False as "on" and "off", for an option that has those values."""
+    choices = FIELDS[name].metadata.get("choices", ()) if name in FIELDS else ()
+    return ("on" if given else "off") if isinstance(given, bool) and "off" in choices else given
+
+
 def _number(name: str, given: Any, kind: type) -> Any:
     try:
         return None if given is None else kind(str(given))
@@ -100,8 +111,8 @@ def _number(name: str, given: Any, kind: type) -> Any:
 
 
 def _as_flags(keywords: Keywords) -> Iterator[str]:
-    for name, value in keywords.items():
-        if value is True:
+    for name, given in keywords.items():
+        if (value := _switched(name, given)) is True:
             yield flag(name)
         elif value is not None and value is not False:
             yield f"{flag(name)}={_as_text(value, ',')}"

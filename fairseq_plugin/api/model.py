@@ -3,9 +3,11 @@
 import concurrent.futures
 import contextlib
 import copy
+import dataclasses
 import functools
 import gc
 import logging
+import threading
 import time
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
@@ -14,7 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from fairseq_plugin.api import keywords
-from fairseq_plugin.api.futures import Futures, open_futures
+from fairseq_plugin.api.futures import Futures, is_in_callback, open_futures
 from fairseq_plugin.api.results import Result, Transcript, as_result, as_transcript
 from fairseq_plugin.engine.engine import Engine
 from fairseq_plugin.errors import UsageError
@@ -22,7 +24,7 @@ from fairseq_plugin.formats.versions import version_of
 from fairseq_plugin.generators import registry
 from fairseq_plugin.heap import trim_heap
 from fairseq_plugin.loading.models import LoadedModels
-from fairseq_plugin.notices import quietly, warn
+from fairseq_plugin.notices import is_hushed, warn
 from fairseq_plugin.options import scope_of
 from fairseq_plugin.options.fields import flag
 from fairseq_plugin.options.scopes import Where
@@ -67,16 +69,23 @@ class _Setup(NamedTuple):
     versions: dict[str, str | None]  # of the files that the options name
 
 
+@dataclasses.dataclass
+class _Held:
+    """What is let go of when the model is closed or dropped."""
+
+    parts: Parts | None
+    tokenizers: Tokenizers | None
+
+
 class Model:
     """An ensemble that is ready to decode. Threads may share it."""
 
     def __init__(self, parts: Parts):
-        self._parts: Parts | None = parts
         self._engine = Engine()
         self._setups: dict[Hashable, _Setup] = {}  # The most recently built is last.
-        loaded = parts.loaded
-        self._tokenizers = Tokenizers.of(parts.subwords, loaded.cfg.dataset.num_workers, False)
-        self._release = weakref.finalize(self, _release, self._engine, self._setups)
+        workers = parts.loaded.cfg.dataset.num_workers
+        self._held = _Held(parts, Tokenizers.of(parts.subwords, workers, uses_cuda=False))
+        self._release = weakref.finalize(self, _release, self._engine, self._setups, self._held)
         self._release.atexit = False
         self._setup({})  # Bad options fail now.
 
@@ -128,7 +137,7 @@ class Model:
     ) -> list[Result]:
         """Return the models' score of each translation, as `--score-reference` does."""
         items = list(_items(sources, "score", options))
-        references = [] if isinstance(translations, str) else list(translations)
+        references = [] if isinstance(translations, str | None) else list(translations)
         if len(references) != len(items) or not all(isinstance(each, str) for each in references):
             raise UsageError(f"score() needs a list of {len(items)} translation(s), as strings")
         for item, reference in zip(items, references, strict=True):
@@ -155,12 +164,11 @@ class Model:
 
     def close(self) -> None:
         """Wait for the futures that are not done, and then free the threads and the memory."""
+        if is_in_callback():  # This thread has yet to settle the other futures.
+            threading.Thread(target=self.close).start()
+            return
         concurrent.futures.wait(open_futures(self))
-        self._parts = self._tokenizers = None
         self._release()
-        gc.collect()  # fairseq's models and tasks refer to themselves.
-        trim_heap()
-        torch.cuda.empty_cache()
 
     def __enter__(self) -> "Model":
         return self
@@ -184,9 +192,9 @@ class Model:
 
     @property
     def _open(self) -> Parts:
-        if self._parts is None:
+        if self._held.parts is None:
             raise UsageError("the model is closed")
-        return self._parts
+        return self._held.parts
 
     def _decode_all(
         self, source: Source, items: Iterable[Item], render: Callable[[Answer], Value]
@@ -202,12 +210,10 @@ class Model:
     def _results(
         self, flow: Flow[tuple[Value, Any]], windows: Iterable[list[Item]]
     ) -> Iterator[Value]:
-        side_writers = self._open.side_writers
         with contextlib.closing(flow.decode(windows)) as decoded:
             for _, rows in decoded:
-                for writer, parts in zip(
-                    side_writers, zip(*(row[1] for row in rows), strict=True), strict=False
-                ):
+                by_writer = zip(*(parts for _, parts in rows), strict=True)
+                for writer, parts in zip(self._open.side_writers, by_writer, strict=False):
                     writer.write([part for part in parts if part is not None])
                 yield from (result for result, _ in rows)
 
@@ -228,26 +234,32 @@ class Model:
         kept = self._setups.get(key)
         if kept and all(_is_current(*each, options) for each in kept.versions.items()):
             return kept
+        hushed = is_hushed.set(True)
+        try:
+            built = self._build_setup(options, scores)
+        finally:
+            is_hushed.reset(hushed)
+        for old in list(self._setups)[: 1 - MOST_SETUPS]:
+            self._setups.pop(old, None)
+        self._setups[key] = built
+        gc.collect(1)  # OmegaConf leaves tracebacks that would keep a dropped model alive.
+        return built
+
+    def _build_setup(self, options: dict[str, Any], scores: bool) -> _Setup:
         parts = self._open
         generation = keywords.generation_of_call(parts.loaded.cfg.generation, options, scores)
         named = [generation[name] for name in generation if scope_of(name).reads_files]
         versions = {path: version_of(path) for path in settings.named_files(named)}
         how = keywords.limits_of_call(options), self._engine
-        with quietly():
-            inference = Inference(
-                parts.loaded, generation, parts.subwords, *how, frees_models=False
-            )
+        inference = Inference(parts.loaded, generation, parts.subwords, *how, frees_models=False)
         source: Source
         if parts.is_speech:
             source = AudioSource(inference)
         else:
-            source = TextSource(inference, tokenizers=self._tokenizers)
+            source = TextSource(inference, tokenizers=self._held.tokenizers)
         if unused := inference.options.unused(Where.AUDIO if parts.is_speech else Where.TEXT):
             warn(f"{', '.join(unused)}: no effect on {source.unit}")
-        for old in list(self._setups)[: 1 - MOST_SETUPS]:
-            self._setups.pop(old, None)
-        self._setups[key] = kept = _Setup(source, Futures(source), versions)
-        return kept
+        return _Setup(source, Futures(source), versions)
 
 
 def _is_current(path: str, version: str | None, options: dict[str, Any]) -> bool:
@@ -256,11 +268,14 @@ def _is_current(path: str, version: str | None, options: dict[str, Any]) -> bool
     return now == version or (now is None and path not in repr(options))
 
 
-def _release(engine: Engine, setups: dict[Hashable, _Setup]) -> None:
-    for setup in list(setups.values()):
-        setup.futures.stop()
-    setups.clear()
+def _release(engine: Engine, setups: dict[Hashable, _Setup], held: _Held) -> None:
+    while setups:
+        setups.popitem()[1].futures.stop()
     engine.stop()
+    held.parts = held.tokenizers = None
+    gc.collect()  # fairseq's models and tasks refer to themselves.
+    trim_heap()
+    torch.cuda.empty_cache()
 
 
 def _line_or_error(answer: Answer) -> str:
@@ -272,7 +287,7 @@ def _line_or_error(answer: Answer) -> str:
 def _timely_windows(items: Iterator[Item], size: int, flow: Flow[Any]) -> Iterator[list[Item]]:
     """Yield windows that close early if the items come slowly, and are then answered at once."""
     window: list[Item] = []
-    deadline, failure = time.monotonic() + STREAM_SECONDS, None
+    deadline, failure = 0.0, None  # Until the second item, nothing shows how fast they come.
     try:
         for item in items:
             window.append(item)
@@ -291,12 +306,21 @@ def _timely_windows(items: Iterator[Item], size: int, flow: Flow[Any]) -> Iterat
 
 def _items(inputs: Iterable[Input], method: str, options: dict[str, Any]) -> Iterator[Item]:
     """Take the languages out of `options`, so that calls for all pairs share one set-up."""
-    if isinstance(inputs, str | Mapping):
-        kind = "string" if isinstance(inputs, str) else "dict"
+    if isinstance(inputs, str | Mapping) or not (
+        isinstance(inputs, Iterable) or hasattr(inputs, "__getitem__")
+    ):
+        kind = "string" if isinstance(inputs, str) else type(inputs).__name__
         raise UsageError(f"{method}() takes a list of strings or dicts, not one {kind}")
     source, target = (options.pop(key, None) for key in LANGUAGE_KEYS)
     languages = None if source is target is None else (source, target)
-    return (_item(number, given, languages) for number, given in enumerate(inputs))
+    items = (_item(number, given, languages) for number, given in enumerate(inputs))
+    return items if method == "stream" else map(_valid, items)
+
+
+def _valid(item: Item) -> Item:
+    if item.error:
+        raise UsageError(f"{item.name} {item.error.removeprefix('it ')}")
+    return item
 
 
 def _item(number: int, given: Input, languages: tuple[object, object] | None) -> Item:
@@ -307,4 +331,4 @@ def _item(number: int, given: Input, languages: tuple[object, object] | None) ->
         record = {k: list(v) if isinstance(v, list | tuple) else v for k, v in given.items()}
         return Item(number, name, record, languages=languages)
     wanted = 'not a string, or a dict with a string under "text"'
-    raise UsageError(f"{name} is a {type(given).__name__}, {wanted}")
+    return Item(number, name, error=f"it is a {type(given).__name__}, {wanted}")

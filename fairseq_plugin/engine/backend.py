@@ -13,7 +13,7 @@ from fairseq_plugin.engine.fast.screened import ScreenedOutput, reads_only_the_b
 from fairseq_plugin.engine.fast.weights import DecoderWeights
 from fairseq_plugin.engine.generic import GenericDecoder
 from fairseq_plugin.engine.native_runner import eager_runner
-from fairseq_plugin.engine.runners import GraphRunner
+from fairseq_plugin.engine.runners import GraphRunner, Runner
 from fairseq_plugin.engine.running import RunningBatch
 from fairseq_plugin.engine.shortlist import Shortlist
 from fairseq_plugin.engine.streams import lease_streams
@@ -73,7 +73,8 @@ class SearchBackend:
         cache = Cache(capacity, bool(streams))
         scorer = self._scorer(capacity, cache, streams)
         search = build_search(scorer, self.settings, capacity, cache, self.kernels, self.observers)
-        runner = GraphRunner(search, streams[0]) if streams else eager_runner(search)
+        eager = Runner if self.settings.keeps_own_forward else eager_runner
+        runner = GraphRunner(search, streams[0]) if streams else eager(search)
         prompts = None
         if capacity.has_prompts and self._can_prefill():
             prompts = build_prompt_reader(search, self.settings)

@@ -32,6 +32,9 @@ REFILL_SHARE = {"eager": 1 / 2, "graph": 1 / 8}
 ENCODED_ON_GPU = 256
 # A GPU gains little from more hypotheses than this, so such a batch is never outgrown.
 ENOUGH_ROWS_ON_GPU = 2048
+# If long sentences fill the limits for this many turns, a caller who has none running may start a
+# few sentences beyond them. That is allowed to a few callers at a time.
+PATIENCE, SPARE_SENTENCES, SPARE_BATCHES = 8, 4, 4
 MOST_BATCHES = 16  # Each has buffers of its own.
 
 
@@ -83,6 +86,7 @@ class Scheduler:
         self._tickets: dict[Request, _Ticket] = {}  # of every request that has no answer yet
         self._waiting: dict[object, deque[Request]] = {}  # by caller, whose turn comes first
         self._running: dict[RunningBatch, dict[Request, None]] = {}
+        self._stalled_turns = 0  # in a row, in which requests waited and no sentence ended
         self._may_admit = False  # whether a request has come or gone since the last attempt
 
     @property
@@ -117,7 +121,10 @@ class Scheduler:
             if self._may_admit:
                 self._may_admit = False
                 if group := self._next_group():
-                    self._admit(group)
+                    self._admit(group, self._tickets[group[0]].is_alone)
+            self._stalled_turns = self._stalled_turns + 1 if self._waiting else 0
+            if self._stalled_turns > PATIENCE and (group := self._spare_group()):
+                self._admit(group, is_alone=True)
             if self._may_admit or len(self._running) > 1:
                 bell[0] = 1
             for batch in list(self._running):
@@ -170,7 +177,7 @@ class Scheduler:
             unended = self._tickets[request].unended
             unended.remove(request)
             is_awaited |= not unended
-            self._may_admit = True
+            self._may_admit, self._stalled_turns = True, 0
         if is_awaited or not batch.live:
             batch.collect()
 
@@ -207,6 +214,19 @@ class Scheduler:
         share = REFILL_SHARE["graph" if uses_graphs else "eager"]
         return group if len(group) >= share * len(live) else []
 
+    def _spare_group(self) -> list[Request]:
+        self._stalled_turns = 0
+        if len(self._running) > SPARE_BATCHES or self._most_sentences < self._limit:
+            return []
+        served = {self._tickets[each].caller for own in self._running.values() for each in own}
+        queue = next((each for caller, each in self._waiting.items() if caller not in served), None)
+        own = (
+            itertools.takewhile(self._tickets[queue[0]].unended.__contains__, queue)
+            if queue
+            else ()
+        )
+        return _within(own, min(self._limit, SPARE_SENTENCES), self._most_tokens)
+
     def _in_turns(self) -> Iterator[Request]:
         """Yield the requests that may share a batch: each caller's first, then its second..."""
         queues: Iterable[Iterator[Request]] = map(iter, self._waiting.values())
@@ -218,12 +238,12 @@ class Scheduler:
                     yield request
             queues = unfinished
 
-    def _admit(self, group: list[Request]) -> None:
+    def _admit(self, group: list[Request], is_alone: bool) -> None:
         batch = None
         try:
-            self._encode(group)
+            self._encode(group, is_alone)
             with self.backend.stepping():
-                if not (batch := self._batch_for(group)):
+                if not (batch := self._batch_for(group, is_alone)):
                     return
                 for request in group:
                     caller = self._tickets[request].caller
@@ -233,11 +253,11 @@ class Scheduler:
                         self._waiting[caller] = queue  # Its turn now comes last.
                 self._running.setdefault(batch, {}).update(dict.fromkeys(group))
                 batch.admit(group)
-            self._may_admit = self._tickets[group[0]].is_alone or len(self._waiting) > 1
+            self._may_admit = is_alone or len(self._waiting) > 1
         except Exception as error:
             self._recover(error, self._take_back(batch) if batch else group)
 
-    def _encode(self, group: list[Request]) -> None:
+    def _encode(self, group: list[Request], is_alone: bool) -> None:
         """Give the group its encodings. A large call costs less than several, so it takes more."""
         for request in group:
             ticket = self._tickets[request]
@@ -245,7 +265,7 @@ class Scheduler:
                 continue
             submission, is_short_of_memory = ticket.submission, self._most_sentences < self._limit
             if submission.sample is None or submission.is_only_tokens:
-                ahead = group if ticket.is_alone else self._in_turns()
+                ahead = group if is_alone else self._in_turns()
                 requests = _within(filter(self._needs_own_tokens, ahead), *self._encoder_limits())
                 encoding.encode(submission.members, requests, None)
                 continue
@@ -266,9 +286,9 @@ class Scheduler:
             return max(self._limit, ENCODED_ON_GPU), self._most_tokens
         return self._most_sentences, self._most_tokens
 
-    def _batch_for(self, group: list[Request]) -> RunningBatch | None:
+    def _batch_for(self, group: list[Request], is_alone: bool) -> RunningBatch | None:
         """Return a batch with room for the group, or None if too many are running."""
-        batch = None if self._tickets[group[0]].is_alone else self.shared
+        batch = None if is_alone else self.shared
         live = [*batch.live.values()] if batch else []
         # Only a shortlist is common to all the sentences of a batch.
         sharing = live if batch and batch.capacity.shortlist_width else []
@@ -285,7 +305,7 @@ class Scheduler:
             self.shared = batch = None  # Its buffers are freed first, if it is idle.
         slots = int(min(bucket_size(slots), self._most_sentences))
         batch = self.backend.build(dataclasses.replace(needed, slots=slots))
-        if not self._tickets[group[0]].is_alone:
+        if not is_alone:
             self.shared = batch
         return batch
 

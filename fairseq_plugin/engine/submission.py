@@ -4,6 +4,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from fairseq_plugin.errors import UsageError
@@ -13,6 +14,10 @@ if TYPE_CHECKING:
     from fairseq_plugin.engine.encoding import Member
 
 AnyRequest = TypeVar("AnyRequest", bound=Request, covariant=True)
+
+# Whoever works on another's behalf sets this, to hear of each submission that is waited for.
+on_wait: "ContextVar[Callable[[Submission[Request]], None] | None]"
+on_wait = ContextVar("on_wait", default=None)
 
 
 class Limits(NamedTuple):
@@ -67,6 +72,8 @@ class Submission(Generic[AnyRequest]):
             if not self.done():
                 if self._process != os.getpid():
                     raise UsageError("this call began before a fork, so only the parent can end it")
+                if tell := on_wait.get():
+                    tell(self)
                 with self._unfinished:
                     pass
         finally:

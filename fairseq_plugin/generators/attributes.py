@@ -64,6 +64,7 @@ def settings_of(generator: Any) -> SearchSettings:
         lm_weight=generator.lm_weight if fuses_lm(generator) else 0,
         wants_attention=generator.context.wants_attention,
         wants_graph=not options.no_cuda_graph,
+        keeps_own_forward=options.engine == "generic",
         style=generator.style,
         other_ends=tuple(generator.constraints.ends[1:]),
         wanted=generator.context.nbest or generator.beam_size,

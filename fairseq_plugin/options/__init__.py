@@ -149,6 +149,8 @@ class GenerationOptions(SpeechOptions, JobOptions, GuidedOptions, GenerationConf
             value, choices = getattr(self, each.name), each.metadata.get("choices")
             if choices and value not in choices:
                 raise UsageError(f"{flag(each.name)} {value} is not one of {', '.join(choices)}")
+            if isinstance(value, str) and isinstance(each.default, int | float):
+                raise UsageError(f"{flag(each.name)} cannot be the text {value!r:.60}")
             if isinstance(value, float) and math.isnan(value):
                 raise UsageError(f"{flag(each.name)} must be a number")
         for name in ("beam", "nbest", "temperature", "iter_decode_with_beam"):

@@ -48,7 +48,7 @@ def describe(cfg: Any) -> Settings:
     """Describe the job. A file stands there by its content, so it may be moved."""
     options, values, at_default = GenerationOptions.read(cfg.generation), {}, []
     for name, value, default in _flags(cfg):
-        values[name] = value if _is_word(name) else _map_files(value, digest)
+        values[name] = value if _is_word(name) else map_files(value, digest)
         if _as_json(values[name]) == _as_json(default):
             at_default.append(name)
     values["--input-format"] = "jsonl" if options.reads_json else "text"
@@ -95,7 +95,7 @@ def named_files(value: Any, folder: str | Path = "") -> list[str]:
     if folder and isinstance(value, dict):
         return [path for each in value.values() for path in named_files(each, folder)]
     found: list[str] = []
-    _map_files(value, lambda path: found.append(path) or path)  # type: ignore[func-returns-value]
+    map_files(value, lambda path: found.append(path) or path)  # type: ignore[func-returns-value]
     return found + (
         named_files(os.path.join(folder, value)) if folder and type(value) is str else []
     )
@@ -147,12 +147,12 @@ def _as_json(value: Any) -> Any:
     return json.loads(json.dumps(value, default=str))
 
 
-def _map_files(value: Any, change: Callable[[str], str], separators: str = ":,='\"") -> Any:
+def map_files(value: Any, change: Callable[[str], str], separators: str = ":,='\"") -> Any:
     """Change each file's name: alone, in an ensemble, in a list, or in `--model-overrides`."""
     if isinstance(value, list | tuple):
-        return [_map_files(each, change) for each in value]
+        return [map_files(each, change) for each in value]
     if isinstance(value, dict):
-        return {key: _map_files(each, change) for key, each in value.items()}
+        return {key: map_files(each, change) for key, each in value.items()}
     if not isinstance(value, str):
         return value
     for path in (value, value.strip()):
@@ -161,7 +161,7 @@ def _map_files(value: Any, change: Callable[[str], str], separators: str = ":,='
     if not separators:
         return value
     parts = value.split(separators[0], 1 if separators[0] == "=" else -1)
-    return separators[0].join(_map_files(part, change, separators[1:]) for part in parts)
+    return separators[0].join(map_files(part, change, separators[1:]) for part in parts)
 
 
 def _checkpoint_parts(cfg: Any) -> list[str]:

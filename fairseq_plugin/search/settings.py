@@ -30,6 +30,7 @@ class SearchSettings:
     lm_weight: float  # if it is not 0, the last member is the language model
     wants_attention: bool
     wants_graph: bool
+    keeps_own_forward: bool = False  # whether even a plain LSTM has to run its own code
     style: Style = "fairseq"
     other_ends: tuple[int, ...] = ()  # mBART closes its text before its own EOS, a language tag
     wanted: int | None = None  # how many hypotheses the caller will read, if not all

@@ -5,8 +5,9 @@ import os
 import signal
 import threading
 from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 
+from fairseq_plugin.notices import warn
 from fairseq_plugin.text.subwords import Subwords
 
 FEWEST_LINES = 32  # Fewer are not worth the trip.
@@ -35,8 +36,12 @@ class Tokenizers:
         """Return the subwords of these lines, or none if the caller had better encode them."""
         if len(lines) < FEWEST_LINES or os.getpid() != self.process:
             return {}
-        encoded = self.pool.map(_encode, lines, chunksize=-(-len(lines) // (4 * self.count)))
-        return dict(zip(lines, encoded, strict=True))
+        try:
+            encoded = self.pool.map(_encode, lines, chunksize=-(-len(lines) // (4 * self.count)))
+            return dict(zip(lines, encoded, strict=True))
+        except BrokenExecutor:
+            warn("a tokenizer's process has ended, so this one tokenises from now on")
+            return {}
 
 
 def _start(subwords: Subwords) -> None:

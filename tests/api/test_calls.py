@@ -151,3 +151,9 @@ def test_a_convolutional_model_takes_each_calls_beam(zoo):
     model = load()
     for beam in (2, 1, 5):
         assert model.generate(lines, beam=beam) == load(beam=beam).generate(lines)
+
+
+def test_true_and_false_switch_an_option_on_and_off(zoo):
+    model = fairseq_plugin.load(zoo.path("postnorm"), zoo.data, max_len_b=4, split_sentences=True)
+    assert "\n" in model.translate(["w1\nw2"])[0]
+    assert "\n" not in model.translate(["w1\nw2"], split_sentences=False)[0]

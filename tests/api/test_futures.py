@@ -6,7 +6,7 @@ import random
 import signal
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import pytest
 
@@ -37,18 +37,20 @@ def long_steps(monkeypatch):
     """The steps that `ENDLESS` has taken. It lingers in each, so that a test can outrun it."""
     steps, step = [], RunningBatch.step
 
-    def watch(batch, bell):
+    def watch(batch, *how):
         if any(request.limit == 900 for request in batch.live.values()):
             steps.append(None)
             time.sleep(0.02)
-        step(batch, bell)
+        step(batch, *how)
 
     monkeypatch.setattr(RunningBatch, "step", watch)
     return steps
 
 
 def wait_until(condition):
+    deadline = time.monotonic() + 60
     while not condition():
+        assert time.monotonic() < deadline
         time.sleep(0.001)
 
 
@@ -92,11 +94,44 @@ def test_a_long_request_holds_nobody_up_and_cancelling_stops_it(models, long_ste
     assert len(long_steps) == taken < 900
 
 
-def test_a_callback_may_call_the_model(models):
-    model, found = models("postnorm"), []
-    model.submit("w1").add_done_callback(lambda _: found.append(model.translate(["w2"])))
-    wait_until(lambda: found)
-    assert found == [model.translate(["w2"])]
+@pytest.mark.parametrize(
+    ("long", "options"),
+    [
+        (ENDLESS, {"batch_size": 1}),
+        (ENDLESS, {"max_tokens": 3}),
+        (ENDLESS, {"rerank_mbr": True, "beam": 2}),
+        (ENDLESS | {"text": "w1 w2\nw3", "constraints": ["w4"]}, {"split_sentences": "on"}),
+    ],
+    ids=["sentences", "tokens", "reranked", "paragraph"],
+)
+def test_no_options_let_a_long_future_hold_up_a_short_one(models, long_steps, long, options):
+    model, short = models("postnorm"), {"text": "w3", "constraints": ["w9"]}
+    expected = model.translate([short], **options)
+    future = model.submit(long | {"constraints": ["w4"]}, **options)
+    wait_until(lambda: long_steps)
+    assert [model.submit(short, **options).result(60).translation] == expected
+    assert future.cancel()
+    assert wait([future], 60).done
+    assert len(long_steps) < 400
+
+
+def test_a_callback_may_call_and_close_the_model_but_not_wait_for_a_future(zoo, long_steps):
+    model, found = fairseq_plugin.load(zoo.path("postnorm"), zoo.data, max_len_b=8), []
+    expected, first, second = model.translate(["w2"]), model.submit(ENDLESS), Future()
+
+    def callback(_):
+        found.append(model.translate(["w2"]))
+        later = model.submit("w2")
+        with pytest.raises(UsageError, match="cannot wait"):
+            later.result()
+        model.close()
+        second.set_result(later)
+
+    model.submit({**ENDLESS, "max_output_length": 20}).add_done_callback(callback)
+    later = second.result(60)
+    first.cancel()
+    assert found == [expected] == [[later.result(60).translation]]
+    wait_until(lambda: model._held.parts is None)
 
 
 def test_an_endless_stream_is_read_only_a_little_ahead_and_stops_when_closed(models, long_steps):
@@ -104,8 +139,8 @@ def test_an_endless_stream_is_read_only_a_little_ahead_and_stops_when_closed(mod
     results = model.stream(f"w{number % 9}" for number in numbers)
     assert [each.id for each in itertools.islice(results, 300)] == list(range(300))
     assert next(numbers) <= 300 + 2 * STREAM_WINDOW
-    results = model.stream(["w1", "w2", ENDLESS, ENDLESS], window_lines=2)
-    next(results)
+    results = model.stream(["w1", "w2", "w3", ENDLESS, ENDLESS], window_lines=2)
+    next(results), next(results)
     results.close()
     model.translate(["w3"])
     taken = len(long_steps)
@@ -123,9 +158,14 @@ def test_a_stream_answers_a_producer_that_waits_and_all_before_a_bad_input(model
 
     for result in model.stream(conversation(), window_lines=1):
         answered.append(result)
-    results = model.stream(["w1", "w1 " * 2000, "w2", 7])
-    assert [bool(next(results).error) for _ in range(3)] == [False, True, False]
-    with pytest.raises(UsageError, match="sentence 3"):
+
+    def failing():
+        yield from ["w1", "w1 " * 2000, "w2", 7]
+        raise OSError("the disk has gone")
+
+    results = model.stream(failing())
+    assert [bool(next(results).error) for _ in range(4)] == [False, True, False, True]
+    with pytest.raises(OSError, match="the disk has gone"):
         next(results)
 
 

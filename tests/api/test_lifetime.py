@@ -2,6 +2,8 @@
 
 import copy
 import gc
+import itertools
+import logging
 import multiprocessing
 import os
 import pickle
@@ -18,6 +20,7 @@ from job_runs import TASKS
 import fairseq_plugin
 from fairseq_plugin import UsageError
 from fairseq_plugin.generators import processors
+from fairseq_plugin.pipeline.inference import Inference
 from fairseq_plugin.text import workers
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
@@ -63,7 +66,7 @@ def test_exiting_waits_for_futures_and_later_handlers_can_still_decode(zoo):
 def test_closing_or_dropping_frees_the_threads_and_the_weights(zoo, name, is_closed):
     before = set(threading.enumerate())
     model = load(zoo, name)
-    weights, expected = weakref.ref(model._parts.loaded.models[0]), model.translate(["w1"])
+    weights, expected = weakref.ref(model._open.loaded.models[0]), model.translate(["w1"])
     future = model.submit("w1")
     threads = set(threading.enumerate()) - before
     if is_closed:
@@ -73,7 +76,6 @@ def test_closing_or_dropping_frees_the_threads_and_the_weights(zoo, name, is_clo
     else:
         del model
     assert [future.result(60).translation] == expected
-    gc.collect()
     for thread in threads:
         thread.join(60)
     gc.collect()
@@ -83,10 +85,11 @@ def test_closing_or_dropping_frees_the_threads_and_the_weights(zoo, name, is_clo
 @pytest.mark.parametrize("name", ["postnorm", "lstm", "cmlm"])
 def test_a_child_that_is_forked_while_threads_decode_can_decode(zoo, name):
     model, lines, is_over = load(zoo, name), zoo.lines["xx"], threading.Event()
-    expected = model.translate(lines)
+    expected, sizes = model.translate(lines), itertools.count(1)
 
     def check():
         assert model.translate(lines) == expected
+        assert model.translate(lines[:1], batch_size=next(sizes))  # New options need a set-up.
         assert model.submit(lines[0]).result().translation == model.translate(lines[:1])[0]
 
     def keep_checking():
@@ -146,10 +149,41 @@ def test_workers_tokenise_as_the_caller_would(zoo, monkeypatch):
     lines = [f"w{number % 14},w1 (w2)" for number in range(2 * workers.FEWEST_LINES)]
     expected, model = load(zoo, **options).translate(lines), load(zoo, num_workers=2, **options)
     # The workers have been forked already, so only this process loses its tokenizer.
-    monkeypatch.setattr(type(model._parts.subwords), "encode", None)
+    monkeypatch.setattr(type(model._open.subwords), "encode", None)
     assert model.translate(lines) == expected
-    children = list(model._tokenizers.pool._processes.values())
+    monkeypatch.undo()
+    children = list(model._held.tokenizers.pool._processes.values())
+    children[0].kill()
+    assert [model.translate(lines) for _ in range(2)] == [expected] * 2
     model.close()
     for child in children:
         child.join(60)
     assert [child.is_alive() for child in children] == [False] * 2
+
+
+def test_a_file_that_load_named_stays_the_same_in_another_folder(zoo, tmp_path, monkeypatch):
+    (tmp_path / "sub").mkdir()
+    (tmp_path / "labels").write_text("w3\n")
+    (tmp_path / "sub/labels").write_text("w4\n")
+    monkeypatch.chdir(tmp_path)
+    model = load(zoo, allowed_outputs="labels")
+    monkeypatch.chdir("sub")
+    assert model.translate(["w1"]) == model.translate(["w1"], beam=2) == ["w3"]
+
+
+def test_loading_and_new_options_leave_other_threads_logs_alone(zoo, monkeypatch, caplog):
+    build, added = Inference.__init__, logging.NullHandler()
+
+    def build_beside_an_application(*arguments, **keywords):
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(logging.getLogger("application").info, "still heard")
+        logging.getLogger().addHandler(added)
+        build(*arguments, **keywords)
+
+    zoo.path("postnorm")
+    caplog.clear()
+    monkeypatch.setattr(Inference, "__init__", build_beside_an_application)
+    load(zoo).generate(["w1"], beam=2)
+    assert added in logging.getLogger().handlers
+    logging.getLogger().removeHandler(added)
+    assert caplog.messages == ["still heard"] * 2

@@ -10,6 +10,7 @@ from zoo import assert_same, decode
 
 from fairseq_plugin.engine.generic import GenericDecoder
 from fairseq_plugin.engine.packed_weights import Swap, swapped
+from fairseq_plugin.kernels import native
 
 
 @pytest.mark.parametrize("name", ["fconv", "bart"])
@@ -50,3 +51,12 @@ def test_a_child_that_is_forked_in_a_step_gets_its_weights_back():
     child.join(60)
     assert child.exitcode == 0
     check()
+
+
+@pytest.mark.parametrize(("engine", "is_called"), [("generic", True), ("auto", False)])
+def test_an_lstm_runs_its_own_forward_if_that_is_asked_for(zoo, monkeypatch, engine, is_called):
+    task, models = zoo.load("lstm")
+    calls, forward = [], GenericDecoder._forward
+    monkeypatch.setattr(GenericDecoder, "_forward", lambda *a: calls.append(None) or forward(*a))
+    decode(task, models, zoo.sample(), engine=engine)
+    assert bool(calls) == (is_called or not native.is_available())

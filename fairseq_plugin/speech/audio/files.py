@@ -7,6 +7,7 @@ import itertools
 import os
 import re
 import tempfile
+import threading
 from collections.abc import Iterator
 from typing import IO, Any
 
@@ -183,6 +184,12 @@ def _sequential(soundfile: Any) -> Any:
             """Keep soundfile from seeking after each read, which fails in a streamed FLAC."""
             return False
 
+    if hasattr(
+        os, "register_at_fork"
+    ):  # soundfile opens under a lock, which a child may find held.
+        os.register_at_fork(
+            after_in_child=lambda: setattr(soundfile.SoundFile, "_sf_error_lock", threading.Lock())
+        )
     return Sequential
 
 
