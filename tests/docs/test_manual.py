@@ -73,6 +73,15 @@ def test_the_changelog_starts_with_the_version_that_the_command_prints(monkeypat
     assert capsys.readouterr().out == f"fairseq-plugin {newest}\n"
 
 
+def test_the_lines_that_skip_dependencies_name_every_one():
+    project, page = (ROOT / "pyproject.toml").read_text(), (ROOT / "docs/install.md").read_text()
+    listed = "".join(re.findall(r"^(?:dependencies|text) = \[(.*?)\]$", project, re.M | re.S))
+    (lines,) = (each for each in page.split("```") if "--no-deps ." in each)
+    named = {word.strip('"') for word in lines.split()}
+    missing = {*re.findall(r'"(.*?)"', listed)} - named
+    assert missing == {"fairseq>=0.12.2,<0.13", "omegaconf"}  # These have narrower versions there.
+
+
 def anchors(page):
     headings = re.findall(r"^#+ (.*)", re.sub(r"```.*?```", "", page.read_text(), flags=re.S), re.M)
     return {re.sub(r"[^\w\- ]", "", each).lower().replace(" ", "-") for each in headings}
