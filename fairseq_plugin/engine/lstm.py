@@ -34,10 +34,16 @@ def is_plain_lstm(scorer: GenericDecoder) -> bool:
         and all(type(each) in PARTS and computes_as_written(each) for each in decoder.modules())
         and all(each.is_cpu and each.dtype == torch.float32 for each in decoder.parameters())
         and len(decoder.embed_tokens.weight) == len(decoder.dictionary)
+        and not (decoder.attention and _has_bias(decoder.attention))
         # Another kind of encoder may lay out its output in its own way.
         and type(getattr(scorer.model, "encoder", None))
         is (LSTMEncoder if decoder.encoder_output_units else NoneType)
     )
+
+
+def _has_bias(attention: AttentionLayer) -> bool:
+    """fairseq builds the attention without biases, but a user's model may ask for them."""
+    return attention.input_proj.bias is not None or attention.output_proj.bias is not None
 
 
 class LstmDecoder:

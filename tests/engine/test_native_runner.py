@@ -5,6 +5,7 @@ import functools
 import numpy as np
 import pytest
 import torch
+from fairseq.models.lstm import AttentionLayer
 from zoo import assert_same, decode
 
 from fairseq_plugin.engine import backend
@@ -95,6 +96,14 @@ def test_an_lstm_with_a_hook_runs_its_own_forward(zoo, calls):
     models[0].decoder.attention.register_forward_hook(lambda *_: None)
     decode(task, models, zoo.sample(slice(2)))
     assert not calls
+
+
+def test_an_lstm_whose_attention_has_biases(zoo):
+    task, models = zoo.load("lstm")
+    torch.manual_seed(0)
+    models[0].decoder.attention = AttentionLayer(16, 16, 16, bias=True).eval()
+    expected = decode(task, models, zoo.sample(slice(4)), generator="stock")
+    assert_same(decode(task, models, zoo.sample(slice(4))), expected)
 
 
 def test_the_bell_ends_a_call_after_its_step(zoo, monkeypatch, calls):
