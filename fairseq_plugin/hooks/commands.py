@@ -127,7 +127,9 @@ def _parse(parse: Any, parser: ArgumentParser, *args: Any, **kwargs: Any) -> Any
     if decodes(parser):
         known, others = parser.parse_known_args(words)
         _choose_task(parser, known, others)
-        if os.path.isdir(known.path or "") and len(args) < 4:
+        # A path that does not exist may be a mistyped folder, which loading then names.
+        may_be_folder = known.path and os.pathsep not in known.path
+        if may_be_folder and not os.path.isfile(known.path) and len(args) < 4:
             own = kwargs.get("modify_parser")
             kwargs["modify_parser"] = functools.partial(_default_data, known.path, own)
     try:

@@ -93,6 +93,10 @@ def _sample(hub: Any, sentences: Any, beam: int = 1, verbose: bool = False, **ke
         records = list(map(encoder.with_phrases_spelt, records))
     with _during(_Call(len(lines), [*sources], records, subwords)) as call:
         results = hub.generate([*sources.values()], beam, verbose, **keywords) if sources else []
+    for number, (first, *_) in zip(sources, results, strict=False):
+        if "error" in first:  # An empty string would pass for a translation.
+            which = f"sentence {number}" if len(results) == len(sources) else "a sentence"
+            raise UsageError(f"{which}: {first['error']}")
     stripped = torch.tensor([*call.stripped - {hub.tgt_dict.eos()}], dtype=torch.long)
     best = (hypotheses[0]["tokens"].cpu() for hypotheses in results)
     texts = [hub.decode(tokens[~torch.isin(tokens, stripped)]) for tokens in best]

@@ -202,3 +202,8 @@ def test_tokens_that_are_white_space_or_numbers_keep_their_places(tmp_path):
     (tmp_path / "dict.txt").write_text("  9\n\u00a0 8\n 7\n12 6\na b 5\n<s> 4 #fairseq:overwrite\n")
     symbols = Dictionary.load(str(tmp_path / "dict.txt")).symbols
     assert symbols[4:] == [" ", "\u00a0", "", "12", "a b", "<s>"]
+
+
+def test_a_mistyped_model_folder_is_named(run, tmp_path):
+    with pytest.raises(UsageError, match=r"there is no checkpoint at .*en-dee"):
+        run("interactive", "--path", tmp_path / "en-dee")

@@ -43,18 +43,18 @@ def test_a_fault_that_shows_only_in_decoding_is_found(examine, monkeypatch):
     def fail(*args, **kwargs):
         raise AttributeError("module 'mmap' has no attribute 'MADV_HUGEPAGE'")
 
-    monkeypatch.setattr(BeamGenerator, "_generate", fail)
+    monkeypatch.setattr(BeamGenerator, "submit", fail)
     assert "decoding a sentence fails: AttributeError: module 'mmap'" in examine(status=1)
 
 
 def test_a_wrong_score_is_found(examine, monkeypatch):
-    generate = BeamGenerator._generate
+    set_up = BeamGenerator._set_up
 
-    def generate_too_hot(generator, *args, **kwargs):
+    def set_up_too_hot(generator):
         generator.temperature = 3.0
-        return generate(generator, *args, **kwargs)
+        return set_up(generator)
 
-    monkeypatch.setattr(BeamGenerator, "_generate", generate_too_hot)
+    monkeypatch.setattr(BeamGenerator, "_set_up", set_up_too_hot)
     assert "in fairseq\n    fix: " in examine(status=1)
 
 

@@ -94,6 +94,7 @@ def test_nothing_is_dropped_in_silence(zoo, caplog):
         ({"avoid": "w1", "generator": "stock"}, "need the plugin's beam search"),
         ({"constraints": [["w1"], ["w2"]]}, "2 list.s. of phrases for 1 sentence"),
         ({"unnormalized": "no"}, "cannot be the text 'no'"),
+        ({"constraints": "nope"}, "sentence 0: the required phrase 'nope' has the unknown word"),
         ({"avoid": 3}, "must be a phrase or a list"),
     ]:
         with pytest.raises(UsageError, match=cause):

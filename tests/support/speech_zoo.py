@@ -189,7 +189,7 @@ class SpeechZoo:
 
 
 def speech_zoo(folder, monkeypatch):
-    monkeypatch.setattr("gc.collect", lambda: 0)  # after each checkpoint, and slower than it
+    monkeypatch.setattr("gc.collect", lambda *_: 0)  # after each checkpoint, and slower than it
     return _zoo_in(folder)
 
 
