@@ -13,7 +13,7 @@ from concurrent.futures import CancelledError, Future, wait
 from typing import Any, NamedTuple
 from weakref import ref
 
-from fairseq_plugin.engine.submission import Submission, on_wait
+from fairseq_plugin.engine.submission import BEGAN_IN_PARENT, Submission, on_wait
 from fairseq_plugin.errors import UsageError
 from fairseq_plugin.pipeline.detokenizer import Answer
 from fairseq_plugin.pipeline.items import Item
@@ -53,7 +53,7 @@ class _Future(Future[Any]):
         if self.process != os.getpid():
             self._condition = _Condition()  # The thread that held the old one is not here.
             if not self.done():
-                raise UsageError("this call began before a fork, so only the parent can end it")
+                raise UsageError(BEGAN_IN_PARENT)
         if is_in_callback() and not self.done():
             raise UsageError("a future's callback cannot wait for another: call generate() there")
 

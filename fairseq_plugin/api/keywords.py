@@ -13,7 +13,7 @@ from fairseq_plugin.engine.submission import Limits
 from fairseq_plugin.errors import UsageError
 from fairseq_plugin.hooks.commands import as_config
 from fairseq_plugin.hooks.config import as_verbatim
-from fairseq_plugin.options import STOCK_LIMIT, GenerationOptions, scope_of
+from fairseq_plugin.options import GenerationOptions, names_stock_limit, scope_of
 from fairseq_plugin.options.fields import flag
 from fairseq_plugin.options.scopes import Where
 from fairseq_plugin.pipeline.settings import map_files
@@ -56,7 +56,7 @@ def generation_of_call(loaded: Any, keywords: Keywords, scores: bool) -> Any:
             generation[name] = _value(name, value)
         elif name not in LIMITS:
             raise UsageError(f"{name} is not an option of one call: see fairseq-generate --help")
-    if any(keywords.get(name) == value for name, value in STOCK_LIMIT.items()):
+    if names_stock_limit(keywords, keywords):
         generation.length_limit = "fixed"
     generation.score_reference = scores
     if generation.sampling and "nbest" not in keywords:

@@ -26,7 +26,7 @@ from fairseq_plugin.formats.configs import ConfigLoader
 from fairseq_plugin.hooks import commands
 from fairseq_plugin.loading import speech_choice
 from fairseq_plugin.notices import notice
-from fairseq_plugin.options import STOCK_LIMIT
+from fairseq_plugin.options import STOCK_LIMIT, names_stock_limit
 from fairseq_plugin.options.fields import flag
 from fairseq_plugin.pipeline.job import Job
 from fairseq_plugin.speech import task as speech_task
@@ -84,8 +84,8 @@ def _run(cfg: Any, configs: NamedPaths) -> sweep.Report:
     os.chdir(get_original_cwd())  # Hydra 1.0 moves each run of a sweep to a folder of its own
     job = HydraConfig.get().job
     given = {word.lstrip("+").partition("=")[0] for word in HydraConfig.get().overrides.task}
-    names_default = all(cfg.generation[name] == each for name, each in STOCK_LIMIT.items())
-    if names_default and any(f"generation.{name}" in given for name in STOCK_LIMIT):
+    named = [name for name in STOCK_LIMIT if f"generation.{name}" in given]
+    if names_stock_limit(cfg.generation, named):
         cfg.generation.length_limit = "fixed"
     in_sweep = not OmegaConf.is_missing(job, "num")
     try:

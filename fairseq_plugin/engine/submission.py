@@ -13,6 +13,8 @@ from fairseq_plugin.search.request import Request
 if TYPE_CHECKING:
     from fairseq_plugin.engine.encoding import Member
 
+BEGAN_IN_PARENT = "this call began before a fork, so only the parent can end it"
+
 AnyRequest = TypeVar("AnyRequest", bound=Request, covariant=True)
 
 # Whoever works on another's behalf sets this, to hear of each submission that is waited for.
@@ -71,7 +73,7 @@ class Submission(Generic[AnyRequest]):
         try:
             if not self.done():
                 if self._process != os.getpid():
-                    raise UsageError("this call began before a fork, so only the parent can end it")
+                    raise UsageError(BEGAN_IN_PARENT)
                 if tell := on_wait.get():
                     tell(self)
                 with self._unfinished:

@@ -127,7 +127,8 @@ class BeamGenerator(SequenceGenerator, Generator):
                     request.error = str(error)
         if device.type == "cuda":  # The engine's stream will read what this one has written.
             torch.cuda.current_stream(device).synchronize()
-        submission.members, submission.complete = members, self._complete
+        submission.members = members
+        submission.complete = functools.partial(self._complete, settings)
         return Plan(
             [fast.weights if fast else model for model, fast in members],
             settings,
@@ -235,8 +236,7 @@ class BeamGenerator(SequenceGenerator, Generator):
         is_default = (self.max_len_a, self.max_len_b) == tuple(STOCK_LIMIT.values())
         return is_default and self.options.length_limit == "auto"
 
-    def _complete(self, submission: Submission[Request]) -> None:
-        forces_end = self.style in ("fairseq", "sockeye")
+    def _complete(self, settings: SearchSettings, submission: Submission[Request]) -> None:
         is_annotated = self.options.print_alignment or self.factor_dictionaries
         for request in submission.requests:
             if request.saw_nan:
@@ -246,7 +246,9 @@ class BeamGenerator(SequenceGenerator, Generator):
                 continue
             for each in request.hypotheses:
                 is_longest = len(each.tokens) > request.limit and not self.match_source_len
-                each.is_cut = is_longest and (forces_end or int(each.tokens[-1]) != self.eos)
+                each.is_cut = is_longest and (
+                    settings.forces_end or int(each.tokens[-1]) != self.eos
+                )
             is_own_limit = self.options.num_steps or "max_output_length" in request.record
             if request.hypotheses[0].is_cut and self._limit_grows and not is_own_limit:
                 logger.warning("%s: its output is cut at %d tokens", request.name, request.limit)

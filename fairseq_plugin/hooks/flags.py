@@ -13,7 +13,13 @@ from hydra.core.config_store import ConfigStore
 
 from fairseq_plugin.errors import UsageError
 from fairseq_plugin.hooks.config import decodes
-from fairseq_plugin.options import STOCK_LIMIT, GenerationOptions, flag, without_script_flags
+from fairseq_plugin.options import (
+    STOCK_LIMIT,
+    GenerationOptions,
+    flag,
+    names_stock_limit,
+    without_script_flags,
+)
 
 OURS = GenerationOptions.__dataclass_fields__.keys() - GenerationConfig.__dataclass_fields__
 # fairseq knows each of these flags only after another choice, which it therefore implies.
@@ -109,8 +115,7 @@ def _parse(
     arguments = vars(namespace)
     if names := _script_flags(parser):  # A task may have added some.
         arguments["script_flags"] = names
-    limits = [arguments.get(name) for name in STOCK_LIMIT]
-    if limits == [*STOCK_LIMIT.values()] and not given.isdisjoint(map(flag, STOCK_LIMIT)):
+    if names_stock_limit(arguments, [name for name in STOCK_LIMIT if flag(name) in given]):
         arguments["length_limit"] = "fixed"
     if decodes(parser) and "sacrebleu_tokenizer" in arguments:
         # 13a is also fairseq's default, so only the words show whether it was asked for.

@@ -20,7 +20,7 @@ from fairseq_plugin.errors import UsageError
 from fairseq_plugin.formats.records import Record
 from fairseq_plugin.generators.beam import BeamGenerator
 from fairseq_plugin.notices import warn
-from fairseq_plugin.options import STOCK_LIMIT, GenerationOptions, scope_of
+from fairseq_plugin.options import GenerationOptions, names_stock_limit, scope_of
 from fairseq_plugin.options.scopes import Where
 from fairseq_plugin.text.lines import LineEncoder, split_phrases
 from fairseq_plugin.text.subwords import Subwords
@@ -164,7 +164,7 @@ def _generate(hub: Any, generate: Any, *arguments: Any, **keywords: Any) -> Any:
             is_option = name in GenerationOptions.__dataclass_fields__
             if not (is_option and scope_of(name).covers(Where.HUB)):
                 warn(f"{name}: no effect in the hub")
-    if any(options.get(name) == value for name, value in STOCK_LIMIT.items()):
+    if names_stock_limit(options, options):
         options["length_limit"] = "fixed"
     sentences = named.pop("tokenized_sentences")
     if torch.is_tensor(sentences) and sentences.dim() == 1:  # fairseq would drop some arguments.

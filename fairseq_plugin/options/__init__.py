@@ -4,7 +4,7 @@ import dataclasses
 import math
 import re
 from argparse import Namespace
-from collections.abc import Collection, Iterator
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -85,15 +85,11 @@ class GenerationOptions(SpeechOptions, JobOptions, GuidedOptions, GenerationConf
         own = without_script_flags(arguments)
         given = {name: getattr(own, name, None) for name in names}
         options = cls(**{name: value for name, value in given.items() if value is not None})
-        if not hasattr(arguments, "length_limit"):  # Such a namespace holds only what was chosen.
-            options.note_given([name for name in STOCK_LIMIT if given[name] is not None])
+        # A namespace without this option holds only what was chosen.
+        if not hasattr(arguments, "length_limit") and names_stock_limit(given, given):
+            options.length_limit = "fixed"
         options.check()
         return options
-
-    def note_given(self, names: Collection[str]) -> None:
-        """Keep a length limit that the user named, though it equals the default."""
-        if any(name in names for name in STOCK_LIMIT) and not self.changed(*STOCK_LIMIT):
-            self.length_limit = "fixed"
 
     @property
     def reranks(self) -> bool:
@@ -226,6 +222,14 @@ class GenerationOptions(SpeechOptions, JobOptions, GuidedOptions, GenerationConf
         if not (min(weights) >= 0 and 0 < sum(weights) < math.inf):
             raise UsageError("--ensemble-weights must be finite, not negative, and not all zero")
         return tuple(weight / sum(weights) for weight in weights)
+
+
+def names_stock_limit(values: Mapping[str, Any], named: Container[str]) -> bool:
+    """Say whether the user named a length limit that its value cannot tell from the default."""
+    is_default = all(values.get(name) in (None, usual) for name, usual in STOCK_LIMIT.items())
+    return is_default and any(
+        name in named and values.get(name) is not None for name in STOCK_LIMIT
+    )
 
 
 def scope_of(name: str) -> Scope:
